@@ -1,0 +1,2 @@
+include("${CMAKE_CURRENT_LIST_DIR}/torch_target.cmake" OPTIONAL)
+include("${CMAKE_CURRENT_LIST_DIR}/memplan-targets.cmake")

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <compare>
+
+namespace memplan {
+
+struct TorchVersion {
+  int major = 2;
+  int minor = 11;
+
+  auto operator<=>(const TorchVersion&) const = default;
+};
+
+}  // namespace memplan

@@ -1,0 +1,73 @@
+#include "core/trace.h"
+
+#include <algorithm>
+#include <array>
+
+#include "core/errors.h"
+
+namespace memplan {
+namespace {
+
+void require(bool holds, const char* problem) {
+  if (!holds) throw BadInput(std::string("the trace is damaged: ") + problem);
+}
+
+void validate_tables(const Trace& trace) {
+  require(!trace.texts.empty() && !trace.sites.empty(), "a table is empty");
+  for (const Site& site : trace.sites) {
+    require(
+        std::max({site.op, site.module, site.user_line, site.library_line}) < trace.texts.size(),
+        "a site names a missing text");
+    require(site.phase <= Phase::kOther, "unknown phase");
+  }
+  for (const Allocation& allocation : trace.allocations) {
+    require(0 <= allocation.bytes && allocation.bytes <= allocation.upper_bytes &&
+                allocation.upper_bytes <= kMaxAllocation,
+            "an allocation has an impossible size");
+    require(allocation.site < trace.sites.size(), "an allocation names a missing site");
+    require(std::max(allocation.shape, allocation.name) < trace.texts.size(),
+            "an allocation names a missing text");
+    require(allocation.category <= Category::kOther, "unknown category");
+  }
+}
+
+}  // namespace
+
+std::string_view phase_name(Phase phase) {
+  constexpr std::array kNames{"setup", "forward", "backward", "recompute", "optimizer", "other"};
+  return kNames.at(static_cast<std::size_t>(phase));
+}
+
+std::string_view category_name(Category category) {
+  constexpr std::array kNames{"temporaries", "parameters", "gradients", "optimizer_state",
+                              "activations", "workspace",  "other"};
+  return kNames.at(static_cast<std::size_t>(category));
+}
+
+void validate(const Trace& trace) {
+  validate_tables(trace);
+  std::vector<bool> live;
+  Bytes live_bytes = 0;
+  for (const Event& event : trace.events) {
+    require(event.kind <= EventKind::kStepEnd, "unknown event");
+    require(event.site < trace.sites.size(), "an event names a missing site");
+    require(0 <= event.value && event.value <= kUnlimited, "an event has an impossible value");
+    if (event.kind == EventKind::kAlloc) {
+      require(event.allocation == live.size() && live.size() < trace.allocations.size(),
+              "allocations are out of order");
+      live.push_back(true);
+      live_bytes += trace.allocations[event.allocation].upper_bytes;
+      require(live_bytes < kUnlimited / 4, "more than 256 PiB are alive");
+    } else if (event.kind == EventKind::kFree || event.kind == EventKind::kRecordStream) {
+      require(event.allocation < live.size() && live[event.allocation],
+              "an event names an allocation that is not alive");
+      if (event.kind == EventKind::kFree) {
+        live[event.allocation] = false;
+        live_bytes -= trace.allocations[event.allocation].upper_bytes;
+      }
+    }
+  }
+  require(live.size() == trace.allocations.size(), "an allocation has no event");
+}
+
+}  // namespace memplan

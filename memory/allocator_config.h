@@ -1,0 +1,39 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string_view>
+
+#include "core/bytes.h"
+#include "core/torch_version.h"
+
+namespace memplan {
+
+// Which of two equally large free blocks is taken.
+enum class TieBreak : std::uint8_t { kLowestAddress, kOldestSegment };
+
+// When a block that other streams used (record_stream) can be reused. A real run lies between.
+enum class StreamTiming : std::uint8_t { kAtNextAllocation, kAtNextSynchronize };
+
+enum class Backend : std::uint8_t { kNative, kCudaMallocAsync };
+
+struct AllocatorConfig {
+  Backend backend = Backend::kNative;
+  bool expandable_segments = false;
+  Bytes max_split_size = kUnlimited;
+  Bytes large_segment_size = 20 * kMiB;
+  Bytes max_non_split_rounding = 20 * kMiB;
+  double garbage_collection_threshold = 0;
+  double memory_fraction = 1;
+  // Indexed by floor(log2(size)) - 20, clamped. 0 and 1 mean "round to 512 bytes".
+  std::array<int, 16> roundup_divisions{};
+  Bytes pinned_max_round_size = kUnlimited;
+  Bytes pinned_max_cached_size = kUnlimited;
+  TieBreak tie_break = TieBreak::kLowestAddress;
+  StreamTiming stream_timing = StreamTiming::kAtNextAllocation;
+};
+
+// Reads the syntax of PYTORCH_CUDA_ALLOC_CONF. Throws BadInput, naming the setting at fault.
+AllocatorConfig parse_allocator_config(std::string_view text, TorchVersion torch);
+
+}  // namespace memplan

@@ -1,0 +1,111 @@
+#include "memory/expandable_allocator.h"
+
+#include <iterator>
+
+namespace memplan {
+namespace {
+
+constexpr Bytes kRangeSize = 64 * kMaxAllocation;
+
+}  // namespace
+
+// A block that could grow in place is kept for the requests that need to.
+BlockAllocator::FreeSet::iterator ExpandableAllocator::choose(FreeSet::iterator best_fit) {
+  const auto reach = [&](const FreeEntry& entry) {
+    const Handle next = blocks_[entry.handle].next;
+    return entry.size + (is(next, State::kUnmapped) ? blocks_[next].size : 0);
+  };
+  for (auto next = std::next(best_fit);
+       next != free_.end() && next->pool == best_fit->pool && reach(*next) < reach(*best_fit);) {
+    best_fit = next++;
+  }
+  return best_fit;
+}
+
+Allocator::Handle ExpandableAllocator::find_room(Pool pool, Bytes size) {
+  if (!ranges_.contains(pool.key())) {
+    const Handle whole = new_segment(pool, kRangeSize);
+    ranges_[pool.key()].base = blocks_[whole].address;
+    add_unmapped(whole);
+  }
+  for (const auto& [address, hole] : ranges_[pool.key()].unmapped) {
+    const Handle first = is(blocks_[hole].previous, State::kFree) ? blocks_[hole].previous : hole;
+    Bytes room = 0;
+    for (Handle at = first; room < size && at != kNone && !is(at, State::kInUse);) {
+      room += blocks_[at].size;
+      at = blocks_[at].next;
+    }
+    if (room >= size) return first;
+  }
+  return kNone;
+}
+
+Allocator::Handle ExpandableAllocator::grow(Pool pool, Bytes size) {
+  const Handle handle = find_room(pool, size);
+  if (handle == kNone) return kNone;
+  Bytes mapped = 0;
+  if (is(handle, State::kFree)) {
+    remove_free(handle);
+    mapped = blocks_[handle].size;
+  }
+  // A cached block that max_split_size turned down may be large enough already.
+  while (mapped < size) {
+    const Handle hole = mapped == 0 ? handle : blocks_[handle].next;
+    const Bytes pages = std::min(round_up(size - mapped, page_size(pool)), blocks_[hole].size);
+    if (stats_.reserved.current + pages > driver_.capacity) {
+      if (mapped > 0) add_free(handle);
+      return kNone;
+    }
+    stats_.reserved.add(pages);
+    remove_unmapped(hole);
+    if (pages < blocks_[hole].size) add_unmapped(split(hole, pages));
+    blocks_[hole].state = State::kFree;
+    if (hole != handle) absorb_next(handle);
+    if (const Handle next = blocks_[handle].next; is(next, State::kFree)) {
+      remove_free(next);
+      absorb_next(handle);
+    }
+    mapped = blocks_[handle].size;
+  }
+  return handle;
+}
+
+void ExpandableAllocator::release(Handle handle) {
+  const Block block = blocks_[handle];
+  const Bytes page = page_size(block.pool);
+  const Bytes offset = block.address - ranges_[block.pool.key()].base;
+  const Bytes begin = round_up(offset, page);
+  const Bytes end = (offset + block.size) / page * page;
+  if (begin >= end) return;
+
+  remove_free(handle);
+  if (begin > offset) {
+    const Handle edge = handle;
+    handle = split(edge, begin - offset);
+    add_free(edge);
+  }
+  if (end - begin < blocks_[handle].size) add_free(split(handle, end - begin));
+  stats_.reserved.add(begin - end);
+
+  if (const Handle next = blocks_[handle].next; is(next, State::kUnmapped)) {
+    remove_unmapped(next);
+    absorb_next(handle);
+  }
+  if (const Handle previous = blocks_[handle].previous; is(previous, State::kUnmapped)) {
+    absorb_next(previous);
+  } else {
+    add_unmapped(handle);
+  }
+}
+
+void ExpandableAllocator::add_unmapped(Handle handle) {
+  Block& block = blocks_[handle];
+  block.state = State::kUnmapped;
+  ranges_[block.pool.key()].unmapped[block.address] = handle;
+}
+
+void ExpandableAllocator::remove_unmapped(Handle handle) {
+  ranges_[blocks_[handle].pool.key()].unmapped.erase(blocks_[handle].address);
+}
+
+}  // namespace memplan

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <optional>
+
+#include "memory/breakdown.h"
+#include "memory/growth.h"
+#include "memory/replay.h"
+
+namespace memplan {
+
+// The memory that a run may use.
+struct Limits {
+  Bytes total = kUnlimited;   // the card's
+  Bytes context = 0;          // held outside the allocator: the CUDA context and loaded kernels
+  Bytes context_margin = 0;   // how far `context` may be off, either way
+  Bytes budget = kUnlimited;  // a cap on reserved bytes
+};
+
+enum class Verdict : std::uint8_t { kFits, kDoesNotFit, kTooClose };
+
+std::string_view verdict_name(Verdict verdict);
+
+struct Prediction {
+  Verdict verdict = Verdict::kFits;
+  Bytes limit = 0;    // on reserved bytes
+  MemoryStats stats;  // under that limit, and up to the failure if there is one
+  std::optional<Failure> failure;
+  std::int64_t workspaces_declined = 0;
+
+  // The rest describes the whole run: with no limit, if it fails under its own.
+  MemoryStats whole_run;
+  Bytes peak_pinned = 0;
+  Breakdown peak;
+  std::optional<Growth> growth;
+  // For a run that may fail: a limit that it survives, 2 MiB above one that it does not.
+  std::optional<Bytes> needed;
+};
+
+// kTooClose means that the outcome depends on something unknown: an estimated workspace, the size
+// of the context, the driver's choice of addresses, or the timing of streams.
+Prediction predict(const Trace& trace, const AllocatorConfig& config, const Limits& limits);
+
+// Found by bisection. Survival is not monotonic in the cap, so a few higher caps may still fail.
+Bytes smallest_surviving_cap(const Trace& trace, const AllocatorConfig& config);
+
+}  // namespace memplan

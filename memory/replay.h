@@ -1,0 +1,73 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "core/trace.h"
+#include "memory/allocator.h"
+#include "memory/pinned_allocator.h"
+
+namespace memplan {
+
+struct ReplayOptions {
+  AllocatorConfig config{};
+  Driver driver{};
+  Bytes cap = kUnlimited;         // on reserved bytes
+  bool obey_script_cap = true;    // whether kSetLimit events can lower the cap
+  bool use_upper_bounds = false;  // for allocations whose size is an estimate
+};
+
+// The allocation at which a run raises OutOfMemoryError.
+struct Failure {
+  std::size_t event = 0;
+  Bytes requested = 0;
+  Bytes growth = 0;  // what the allocator asked the driver for
+  Bytes allocated = 0;
+  Bytes reserved = 0;
+  Bytes limit = 0;
+};
+
+// Feeds a trace's events to a model of the allocator. The trace may still be growing.
+class Replay {
+ public:
+  explicit Replay(const ReplayOptions& options);
+
+  // Goes on to just before event `end`, or to the first failure.
+  void advance(const Trace& trace, std::size_t end);
+  void advance(const Trace& trace) { advance(trace, trace.events.size()); }
+
+  [[nodiscard]] const MemoryStats& stats() const { return allocator_->stats(); }
+  [[nodiscard]] const std::optional<Failure>& failure() const { return failure_; }
+  [[nodiscard]] Bytes peak_pinned() const { return pinned_.reserved().peak; }
+  // The event that first brought allocated bytes to their peak.
+  [[nodiscard]] std::size_t peak_event() const { return peak_event_; }
+  // The most that may be reserved at this point.
+  [[nodiscard]] Bytes limit() const { return std::min(allocator_->cap(), capacity_); }
+  // Optional workspaces that did not fit.
+  [[nodiscard]] std::int64_t workspaces_declined() const { return workspaces_declined_; }
+  // The size of an allocation's block on the device; 0 unless it is alive.
+  [[nodiscard]] Bytes block_size(AllocationId id) const;
+
+  void reset_peaks() { allocator_->reset_peaks(); }
+
+ private:
+  void allocate(const Allocation& allocation);
+  void free(const Allocation& allocation, AllocationId id);
+
+  std::unique_ptr<Allocator> allocator_;
+  PinnedAllocator pinned_;
+  Bytes capacity_;
+  Bytes cap_;
+  bool obey_script_cap_;
+  bool use_upper_bounds_;
+  std::vector<std::optional<Allocator::Handle>> handles_;  // by allocation
+  std::size_t position_ = 0;
+  std::size_t peak_event_ = 0;
+  std::int64_t workspaces_declined_ = 0;
+  std::optional<Failure> failure_;
+};
+
+Replay replay(const Trace& trace, const ReplayOptions& options);
+
+}  // namespace memplan

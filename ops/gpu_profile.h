@@ -1,0 +1,35 @@
+#pragma once
+
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "core/bytes.h"
+
+namespace memplan {
+
+struct GpuProfile {
+  std::string name;         // as --gpu takes it
+  std::string device_name;  // as CUDA reports it
+  int major = 0;            // compute capability
+  int minor = 0;
+  int multiprocessors = 0;
+  int threads_per_multiprocessor = 0;
+  Bytes total_memory = 0;
+  Bytes context = 0;         // outside the allocator, once a training step has loaded its kernels
+  Bytes context_margin = 0;  // how far `total_memory - context` may be off
+  double half_tflops = 0;    // dense 16-bit GEMM
+  double memory_gb_per_second = 0;
+  double to_device_gb_per_second = 0;  // from pinned memory
+  double to_host_gb_per_second = 0;
+  bool measured = false;  // otherwise from published specifications
+
+  [[nodiscard]] int capability() const { return major * 10 + minor; }
+};
+
+std::span<const GpuProfile> known_gpus();
+
+// Takes a profile's name or CUDA's, in any case and punctuation. Throws BadInput with the choices.
+const GpuProfile& find_gpu(std::string_view name);
+
+}  // namespace memplan

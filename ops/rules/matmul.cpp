@@ -1,0 +1,66 @@
+#include "ops/rules/rules.h"
+
+namespace memplan::rules {
+namespace {
+
+// Whether cuBLAS can read the last two dimensions as a row- or column-major matrix.
+bool is_blas_matrix(const TensorSpec& t) {
+  const auto leads = [&](std::int64_t unit, std::int64_t other) {
+    return t.stride(unit) == 1 && t.stride(other) >= std::max<std::int64_t>(1, t.size(unit));
+  };
+  return leads(-1, -2) || leads(-2, -1);
+}
+
+bool is_row_major(const TensorSpec& result) {
+  if (result.rank() == 2 && result.is_dense()) return result.is_contiguous();
+  return result.stride(-2) != 1 || result.stride(-1) < result.size(-2);
+}
+
+// cuBLAS is column-major, so for a row-major result it takes the second matrix first.
+void gemm(Sketch& s, const TensorSpec& left, const TensorSpec& right, const TensorSpec& result,
+          bool lt) {
+  if (result.numel() == 0 || left.size(-1) == 0) return;
+  const auto prepare = [&](const TensorSpec& t) {
+    return s.copy_if(!is_blas_matrix(t) && !(t.rank() == 2 && t.is_dense()), t);
+  };
+  const bool swapped = is_row_major(result);
+  const Buffer staged_result = prepare(result);
+  Buffer first = prepare(swapped ? right : left);
+  Buffer second = prepare(swapped ? left : right);
+  s.step(StepKind::kBlas);
+  if (lt) s.step(StepKind::kBlasLt);
+}
+
+void mm(Sketch& s) {
+  s.outputs();
+  gemm(s, s.tensor(0), s.tensor(1), s.inferred(0), false);
+}
+
+void addmm(Sketch& s) {
+  s.outputs();
+  const TensorSpec& bias = s.tensor(0);
+  const TensorSpec& right = s.tensor(2);
+  const TensorSpec& result = s.inferred(0);
+  const std::size_t beta = s.call().op.find(".dtype") == std::string::npos ? 3 : 4;
+  const bool row_bias = bias.rank() > 0 && bias.is_contiguous() && bias.size(-1) == right.size(1) &&
+                        bias.numel() == right.size(1);
+  const bool lt = s.target().addmm_uses_lt && row_bias && s.argument(beta).number() == 1 &&
+                  result.is_contiguous() && result.argument != 0 && is_floating(right.dtype) &&
+                  right.size(0) > 1 && right.size(1) > 1;
+  gemm(s, s.tensor(1), right, result, lt);
+}
+
+void baddbmm(Sketch& s) {
+  s.outputs();
+  gemm(s, s.tensor(1), s.tensor(2), s.inferred(0), false);
+}
+
+}  // namespace
+
+void add_matmul(Table& table) {
+  add(table, {"mm", "bmm"}, mm);
+  add(table, {"addmm", "addmm_", "_addmm_activation"}, addmm);
+  add(table, {"baddbmm", "baddbmm_"}, baddbmm);
+}
+
+}  // namespace memplan::rules

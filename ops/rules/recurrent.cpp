@@ -1,0 +1,128 @@
+// cuDNN's RNN, GRU and LSTM.
+#include "ops/rules/rules.h"
+
+namespace memplan::rules {
+namespace {
+
+constexpr std::int64_t kLstm = 2;
+
+// The arguments from `mode` on stand in the same order in the forward and the backward op.
+struct Network {
+  Network(const Sketch& s, std::size_t first)
+      : input(s.tensor(0)),
+        mode(s.argument(first).integer()),
+        hidden(s.argument(first + 1).integer()),
+        projection(s.argument(first + 2).integer()),
+        layers(s.argument(first + 3).integer()),
+        packed(!s.argument(first + 8).list().empty()),
+        batch_first(s.argument(first + 4).flag() && !packed),
+        training(s.argument(first + 6).flag()),
+        directions(s.argument(first + 7).flag() ? 2 : 1) {}
+
+  [[nodiscard]] std::int64_t gates() const { return mode == kLstm ? 4 : mode == 3 ? 3 : 1; }
+  [[nodiscard]] std::int64_t width() const { return projection > 0 ? projection : hidden; }
+  [[nodiscard]] std::int64_t tokens() const { return input.numel() / input.size(-1); }
+
+  [[nodiscard]] TensorSpec time_major(const TensorSpec& t) const {
+    return batch_first ? t.transposed(0, 1) : t;
+  }
+
+  // Stored time-major, and shaped as the caller's input is.
+  [[nodiscard]] TensorSpec sequence(std::int64_t features) const {
+    Dims sizes = time_major(input).sizes;
+    sizes.back() = features;
+    return time_major(TensorSpec::contiguous(input.dtype, sizes));
+  }
+
+  // cuDNN keeps room for biases even in a network without them.
+  [[nodiscard]] TensorSpec flat_weights() const {
+    const std::int64_t inputs = input.size(-1) + (layers - 1) * directions * width();
+    const std::int64_t per_layer = gates() * hidden * (width() + 2) + projection * hidden;
+    return TensorSpec::contiguous(input.dtype,
+                                  {directions * (gates() * hidden * inputs + layers * per_layer)});
+  }
+
+  const TensorSpec& input;
+  std::int64_t mode;
+  std::int64_t hidden;
+  std::int64_t projection;
+  std::int64_t layers;
+  bool packed;
+  bool batch_first;
+  bool training;
+  std::int64_t directions;
+};
+
+Buffer workspace(Sketch& s, const Network& net) {
+  const Bytes bytes = net.tokens() * net.hidden * net.directions * 8 * item_bytes(net.input.dtype);
+  return s.estimate(bytes, 2 * bytes);
+}
+
+Bytes reserve_bytes(const Network& net) {
+  const Bytes plane = net.tokens() * net.hidden * net.directions * item_bytes(net.input.dtype);
+  return plane * (6 * net.layers - 1) + 256;
+}
+
+TensorSpec state_like(const TensorSpec& state) {
+  return TensorSpec::contiguous(state.dtype, state.sizes);
+}
+
+void forward(Sketch& s) {
+  const Network net(s, 6);
+  TensorSpec weights = s.tensor(3);
+  if (weights.defined()) {
+    weights.argument = 3;
+    s.result(4, {weights});
+  } else {
+    s.output(4, net.flat_weights());
+  }
+  const Buffer input = s.contiguous(net.time_major(net.input));
+  s.output(0, net.sequence(net.directions * net.width()));
+  s.output(1, state_like(s.tensor(4)));
+  s.output(2, net.mode == kLstm ? state_like(s.tensor(5))
+                                : TensorSpec::contiguous(net.input.dtype, {0}));
+  const Buffer scratch = workspace(s, net);
+  s.output(3, TensorSpec::contiguous(DType::kU8, {net.training ? reserve_bytes(net) : 0}));
+}
+
+void backward(Sketch& s) {
+  const Network net(s, 10);
+  const Buffer zero_output = s.copy_if(!s.tensor(7).defined(), s.tensor(6));
+  const Buffer zero_hidden = s.copy_if(!s.tensor(8).defined(), s.tensor(4));
+  const Buffer zero_cell = s.copy_if(!s.tensor(9).defined(), s.tensor(5));
+  {
+    const Buffer input = s.contiguous(net.time_major(net.input));
+    const Buffer gradient = s.contiguous(net.time_major(s.tensor(s.tensor(7).defined() ? 7 : 6)));
+    s.output(0, net.sequence(net.input.size(-1)));
+    s.output(1, state_like(s.tensor(4)));
+    if (net.mode == kLstm) s.output(2, state_like(s.tensor(5)));
+    workspace(s, net).reset();
+  }
+  Value::List gradients;
+  if (s.argument(21).list().at(3).flag()) {
+    const Buffer input = s.contiguous(net.time_major(net.input));
+    TensorSpec view = s.output(3, net.flat_weights());
+    workspace(s, net).reset();
+    for (const Value& weight : s.argument(1).list()) {
+      view.sizes = weight.tensor().sizes;
+      view.strides = state_like(view).strides;
+      gradients.push_back({view});
+      view.offset += view.numel();
+    }
+  }
+  s.result(3, {std::move(gradients)});
+}
+
+void dropout_state(Sketch& s) {
+  s.output(0, TensorSpec::contiguous(DType::kU8, {s.target().gpu.multiprocessors * 24576}));
+}
+
+}  // namespace
+
+void add_recurrent(Table& table) {
+  add(table, {"_cudnn_rnn"}, forward);
+  add(table, {"_cudnn_rnn_backward"}, backward);
+  add(table, {"_cudnn_init_dropout_state"}, dropout_state);
+}
+
+}  // namespace memplan::rules

@@ -1,0 +1,20 @@
+#pragma once
+
+#include "ops/sketch.h"
+
+namespace memplan::rules {
+
+// How a kernel built on PyTorch's generic CUDA reduction keeps its running value.
+struct Accumulation {
+  Bytes bytes = 4;
+  std::int64_t vector_width = 4;  // elements loaded at once along a contiguous reduced dimension
+  bool fits_in_output = true;     // otherwise an input past 2 GiB needs a buffer between its parts
+};
+
+// Acts out the scratch of reducing `input` over `dims`; all of them if empty.
+void reduce_kernel(Sketch& s, const TensorSpec& input, const Dims& dims, Accumulation accumulation);
+
+// The scratch of input.sum(dims), in its own dtype.
+void sum_kernel(Sketch& s, const TensorSpec& input, const Dims& dims);
+
+}  // namespace memplan::rules

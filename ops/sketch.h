@@ -1,0 +1,98 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <utility>
+
+#include "ops/footprint.h"
+#include "ops/target.h"
+
+namespace memplan {
+
+// The results of a call as PyTorch's shape functions give them, with no blocks.
+using InferResults = std::function<Value::List()>;
+
+class Sketch;
+
+// A temporary of a kernel. It is freed when it goes out of scope, as the real one is.
+class Buffer {
+ public:
+  Buffer() = default;
+  Buffer(Buffer&& other) noexcept
+      : sketch_(other.sketch_), block_(std::exchange(other.block_, -1)) {}
+  Buffer& operator=(Buffer&& other) noexcept;
+  Buffer(const Buffer&) = delete;
+  Buffer& operator=(const Buffer&) = delete;
+  ~Buffer() { reset(); }
+
+  void reset() noexcept;
+
+ private:
+  friend class Sketch;
+  Buffer(Sketch* sketch, int block) : sketch_(sketch), block_(block) {}
+
+  Sketch* sketch_ = nullptr;
+  int block_ = -1;
+};
+
+// A rule acts out a kernel's allocations on a Sketch, which writes them down as a Footprint.
+// A rule that declares no result gets the inferred ones, allocated last.
+class Sketch {
+ public:
+  Sketch(const OpCall& call, const Target& target, InferResults infer)
+      : call_(call), target_(target), infer_(std::move(infer)) {}
+
+  [[nodiscard]] const OpCall& call() const { return call_; }
+  [[nodiscard]] const MathFlags& flags() const { return call_.flags; }
+  [[nodiscard]] const Target& target() const { return target_; }
+  [[nodiscard]] const Value& argument(std::size_t index) const { return call_.arguments.at(index); }
+  [[nodiscard]] const TensorSpec& tensor(std::size_t index) const {
+    return argument(index).tensor();
+  }
+  const Value::List& inferred();
+  const TensorSpec& inferred(std::size_t index) { return inferred().at(index).tensor(); }
+
+  [[nodiscard]] Buffer temporary(Bytes bytes);
+  // A dense copy; nothing for an undefined tensor.
+  [[nodiscard]] Buffer copy(const TensorSpec& tensor) { return temporary(tensor.bytes()); }
+  [[nodiscard]] Buffer copy_if(bool needed, const TensorSpec& tensor) {
+    return needed ? copy(tensor) : Buffer();
+  }
+  // A copy, unless the tensor is laid out so already.
+  [[nodiscard]] Buffer contiguous(const TensorSpec& tensor, bool channels_last = false);
+  // A temporary whose size is not known exactly. It makes the footprint an estimate.
+  [[nodiscard]] Buffer estimate(Bytes bytes, Bytes upper_bytes, bool optional = false);
+  // Allocated and freed at once.
+  void scratch(Bytes bytes) { temporary(bytes).reset(); }
+  void step(StepKind kind) { footprint_.steps.push_back({.kind = kind}); }
+
+  // Allocates a result, and returns it with its block.
+  TensorSpec output(std::size_t index, TensorSpec tensor);
+  void output(std::size_t index) { output(index, inferred(index)); }
+  // Allocates every inferred result, in order.
+  void outputs();
+  // Turns a temporary into a result.
+  void output(std::size_t index, TensorSpec tensor, Buffer buffer);
+  // A result that takes no new memory.
+  void result(std::size_t index, Value value);
+  // For an op that returns nothing.
+  void no_results() { declared_ = true; }
+
+  [[nodiscard]] bool is_estimate() const { return is_estimate_; }
+  Footprint finish();
+
+ private:
+  friend class Buffer;
+  void place(TensorSpec& tensor);
+
+  const OpCall& call_;
+  const Target& target_;
+  InferResults infer_;
+  std::optional<Value::List> inferred_;
+  Footprint footprint_;
+  int blocks_ = 0;
+  bool declared_ = false;
+  bool is_estimate_ = false;
+};
+
+}  // namespace memplan

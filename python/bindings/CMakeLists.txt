@@ -1,0 +1,16 @@
+find_package(pybind11 3 CONFIG REQUIRED)
+
+function(memplan_module name)
+  pybind11_add_module(${name} NO_EXTRAS ${ARGN} errors.cpp)
+  # `import torch` loads LibTorch first, so the module needs no search path for it.
+  set_target_properties(${name} PROPERTIES SKIP_BUILD_RPATH ON)
+  install(TARGETS ${name} LIBRARY DESTINATION memplan COMPONENT python)
+endfunction()
+
+memplan_module(_core core_module.cpp ops.cpp prediction.cpp trace.cpp)
+target_link_libraries(_core PRIVATE memplan::memory memplan::ops)
+set_property(SOURCE core_module.cpp PROPERTY COMPILE_DEFINITIONS MEMPLAN_TORCH_VERSION="${TORCH_VERSION}")
+
+memplan_module(_tracer tracer_module.cpp probe.cpp recording.cpp source_lines.cpp virtual_device.cpp)
+target_link_libraries(_tracer PRIVATE memplan::memory memplan::tracer)
+target_compile_definitions(_tracer PRIVATE AT_PER_OPERATOR_HEADERS)

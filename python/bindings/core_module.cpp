@@ -1,0 +1,10 @@
+#include "python/bindings/topics.h"
+
+PYBIND11_MODULE(_core, module) {
+  namespace bindings = memplan::bindings;
+  module.attr("BUILT_FOR_TORCH") = MEMPLAN_TORCH_VERSION;
+  bindings::translate_errors();
+  bindings::bind_trace(module);
+  bindings::bind_ops(module);
+  bindings::bind_prediction(module);
+}

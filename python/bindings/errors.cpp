@@ -1,0 +1,27 @@
+#include "core/errors.h"
+
+#include "python/bindings/topics.h"
+
+namespace memplan::bindings {
+
+void translate_errors() {
+  py::register_local_exception_translator([](std::exception_ptr thrown) {
+    const auto raise = [](const char* name, const std::string_view message) {
+      // A message may quote a damaged file.
+      const auto text = py::reinterpret_steal<py::object>(
+          PyUnicode_DecodeUTF8(message.data(), std::ssize(message), "replace"));
+      PyErr_SetObject(py::module_::import("memplan.errors").attr(name).ptr(), text.ptr());
+    };
+    try {
+      std::rethrow_exception(std::move(thrown));
+    } catch (const BadInput& error) {
+      raise("BadInput", error.what());
+    } catch (const Unsupported& error) {
+      raise("Unsupported", error.what());
+    } catch (const Error& error) {
+      raise("MemplanError", error.what());
+    }
+  });
+}
+
+}  // namespace memplan::bindings

@@ -1,0 +1,67 @@
+#include "core/errors.h"
+#include "core/trace_file.h"
+#include "ops/notation.h"
+#include "python/bindings/tensors.h"
+#include "python/bindings/topics.h"
+#include "tracer/attribution.h"
+#include "tracer/recorder.h"
+#include "tracer/session.h"
+#include "tracer/tracer.h"
+
+namespace memplan::bindings {
+namespace {
+
+using tracer::recorder;
+
+// `find` gives a call's (first, steady) footprints as text, or None.
+MeasurementLookup lookup_through(py::function find) {
+  // Never released: the tracer outlives the interpreter.
+  return [find = find.release()](const std::string& call) -> std::optional<OpCost> {
+    const py::gil_scoped_acquire gil;
+    const auto found = find(call).cast<std::optional<std::pair<std::string, std::string>>>();
+    if (!found) return std::nullopt;
+    OpCost cost{.steady = parse_footprint(found->second), .provenance = Provenance::kMeasured};
+    if (found->first != found->second) cost.first = parse_footprint(found->first);
+    return cost;
+  };
+}
+
+void start(const std::string& gpu, bool worst_routing, std::optional<py::function> find) {
+  tracer::start({.gpu = find_gpu(gpu),
+                 .routing = worst_routing ? tracer::Routing::kWorst : tracer::Routing::kBalanced,
+                 .find_measurement = find ? lookup_through(std::move(*find)) : nullptr});
+}
+
+void label(const std::string& category,
+           const std::vector<std::pair<std::uintptr_t, std::string>>& tensors) {
+  for (std::size_t i = 0; i < kCategoryCount; ++i) {
+    if (category_name(static_cast<Category>(i)) != category) continue;
+    for (const auto& [cdata, name] : tensors)
+      tracer::label(tensor_at(cdata), static_cast<Category>(i), name);
+    return;
+  }
+  throw BadInput("unknown category " + category);
+}
+
+}  // namespace
+
+void bind_recording(py::module_& module) {
+  module.def("start", start);
+  module.def("snapshot", [] { return py::bytes(encode_trace(tracer::snapshot())); });
+  module.def("label", label);
+  module.def("intern", [](const std::string& text) { return recorder().intern(text); });
+  module.def("enter_module", tracer::enter_module);
+  module.def("leave_module", tracer::leave_module);
+  module.def("in_backward", tracer::in_backward);
+  module.def("begin_update", tracer::begin_update);
+  module.def("end_update", tracer::end_update);
+  module.def("end_step", tracer::end_step);
+  module.def("assume", [](const std::string& statement) { recorder().assume(statement); });
+  module.def("assume_of", [](const std::string& statement, const std::string& subject) {
+    recorder().assume_of(statement, subject);
+  });
+  module.def("refuse",
+             [](const std::string& cause_and_remedy) { tracer::refuse(cause_and_remedy); });
+}
+
+}  // namespace memplan::bindings

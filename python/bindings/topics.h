@@ -1,0 +1,24 @@
+#pragma once
+
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+// Two extension modules: `_core` needs no torch, and `_tracer` links to it. They pass each other
+// only plain Python values.
+namespace memplan::bindings {
+
+namespace py = pybind11;
+
+void bind_trace(py::module_& module);
+void bind_prediction(py::module_& module);
+void bind_ops(py::module_& module);
+
+void bind_recording(py::module_& module);
+void bind_source_lines(py::module_& module);
+void bind_virtual_device(py::module_& module);
+void bind_probe(py::module_& module);
+
+// Raises memplan's errors as the classes in memplan.errors.
+void translate_errors();
+
+}  // namespace memplan::bindings

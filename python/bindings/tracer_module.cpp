@@ -1,0 +1,10 @@
+#include "python/bindings/topics.h"
+
+PYBIND11_MODULE(_tracer, module) {
+  namespace bindings = memplan::bindings;
+  bindings::translate_errors();
+  bindings::bind_recording(module);
+  bindings::bind_source_lines(module);
+  bindings::bind_virtual_device(module);
+  bindings::bind_probe(module);
+}

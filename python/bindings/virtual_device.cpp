@@ -1,0 +1,91 @@
+// What the Python side of the virtual device needs from the C++ side.
+#include <algorithm>
+#include <memory>
+
+#include "memory/replay.h"
+#include "python/bindings/tensors.h"
+#include "python/bindings/topics.h"
+#include "tracer/attention_choice.h"
+#include "tracer/attribution.h"
+#include "tracer/blas_workspaces.h"
+#include "tracer/custom_ops.h"
+#include "tracer/device_memory.h"
+#include "tracer/generic_kernels.h"
+#include "tracer/hollow_host.h"
+#include "tracer/known_values.h"
+#include "tracer/session.h"
+
+namespace memplan::bindings {
+namespace {
+
+using tracer::recorder;
+
+// Answers torch.cuda.memory_stats by replaying the trace so far, with no limit.
+class LiveAllocator {
+ public:
+  explicit LiveAllocator(const std::string& settings)
+      : replay_({.config = parse_allocator_config(settings, tracer::torch_version()),
+                 .obey_script_cap = false}) {}
+
+  // (current, peak) for each counter.
+  py::dict stats() {
+    catch_up();
+    const MemoryStats& stats = replay_.stats();
+    const auto pair = [](const Gauge& gauge) { return std::pair(gauge.current, gauge.peak); };
+    return py::dict(py::arg("allocated_bytes") = pair(stats.allocated),
+                    py::arg("reserved_bytes") = pair(stats.reserved),
+                    py::arg("active_bytes") = pair(stats.active),
+                    py::arg("requested_bytes") = pair(stats.requested));
+  }
+
+  void reset_peaks() {
+    catch_up();
+    replay_.reset_peaks();
+  }
+
+ private:
+  void catch_up() {
+    recorder().read([&](const Trace& trace) { replay_.advance(trace); });
+  }
+
+  Replay replay_;
+};
+
+bool attention_is_usable(int backend, const std::array<std::uintptr_t, 3>& qkv,
+                         std::optional<std::uintptr_t> mask, double dropout, bool causal,
+                         bool grouped) {
+  return tracer::is_usable(
+      static_cast<AttentionBackend>(backend),
+      tracer::describe_attention(tensor_at(qkv[0]), tensor_at(qkv[1]), tensor_at(qkv[2]),
+                                 mask ? tensor_at(*mask) : at::Tensor(), dropout, causal, grouped));
+}
+
+}  // namespace
+
+void bind_virtual_device(py::module_& module) {
+  py::class_<LiveAllocator>(module, "LiveAllocator")
+      .def(py::init<const std::string&>())
+      .def("stats", &LiveAllocator::stats)
+      .def("reset_peaks", &LiveAllocator::reset_peaks);
+  module.def("empty_cache", [] { recorder().mark(EventKind::kEmptyCache); });
+  module.def("synchronize", [] { recorder().mark(EventKind::kSynchronize); });
+  module.def("set_limit", [](Bytes cap) {
+    recorder().mark(EventKind::kSetLimit, std::clamp<Bytes>(cap, 0, kUnlimited));
+  });
+  module.def("clear_blas_workspaces", tracer::clear_blas_workspaces);
+  module.def("cudnn_version", [] { return tracer::session().target.cudnn; });
+  module.def("attention_is_usable", attention_is_usable);
+  module.def("guard_new_custom_ops", tracer::guard_new_custom_ops);
+  module.def("cuda_op_names", [] {
+    return std::vector(tracer::cuda_op_names().begin(), tracer::cuda_op_names().end());
+  });
+  module.def("forget", [](std::uintptr_t tensor) { tracer::forget(tensor_at(tensor)); });
+  module.def("mark_file_backed",
+             [](std::uintptr_t storage) { tracer::mark_file_backed(storage_at(storage)); });
+  module.def("resize_storage", [](std::uintptr_t storage, std::size_t bytes) {
+    tracer::enter_op(recorder().intern("storage.resize_"));
+    tracer::resize_storage(storage_at(storage), static_cast<Bytes>(bytes));
+  });
+}
+
+}  // namespace memplan::bindings

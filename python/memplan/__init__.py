@@ -1,0 +1,23 @@
+"""Predicts a PyTorch training run's GPU memory, with no GPU."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from memplan.errors import BadInput, MemplanError, ScriptFailed, Unsupported
+from memplan.report import Report
+
+if TYPE_CHECKING:
+    from memplan._trace_step import trace
+
+__all__ = ["BadInput", "MemplanError", "Report", "ScriptFailed", "Unsupported", "trace"]
+
+# These import torch, which the command line does without.
+_LAZY = {"trace": "memplan._trace_step"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'memplan' has no attribute {name!r}")
+    return getattr(importlib.import_module(_LAZY[name]), name)

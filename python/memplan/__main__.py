@@ -1,0 +1,3 @@
+from memplan._cli.main import main
+
+main()

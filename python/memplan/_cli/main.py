@@ -1,0 +1,50 @@
+"""The `memplan` command."""
+
+from __future__ import annotations
+
+import signal
+import sys
+from importlib import metadata
+from typing import Annotated
+
+import typer
+
+from memplan._cli import predictions
+from memplan._cli.options import SCRIPT_COMMAND, tell
+from memplan.errors import MemplanError
+
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command(context_settings=SCRIPT_COMMAND)(predictions.trace)
+app.command()(predictions.replay)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"memplan {metadata.version('memplan')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Predicts a PyTorch training run's GPU memory, with no GPU.
+
+    Exit status: 0 fits, 1 does not fit, 2 bad input or the script failed, 3 too close to call.
+    """
+
+
+def main() -> None:
+    # Unwinding, unlike the default action, ends the workers and removes their files.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is not signal.SIG_IGN or number == signal.SIGINT:
+            signal.signal(number, lambda received, _: sys.exit(128 + received))
+    try:
+        app(prog_name="memplan")
+    except MemplanError as error:
+        tell(f"error: {error}")
+        sys.exit(2)
+    except Exception:
+        # Python's own status for a crash is 1, which would read as "does not fit".
+        sys.excepthook(*sys.exc_info())
+        sys.exit(2)

@@ -1,0 +1,30 @@
+"""The options that commands share."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+# Everything after the script's name is the script's.
+SCRIPT_COMMAND = {"allow_interspersed_args": False}
+
+Script = Annotated[Path, typer.Argument(metavar="SCRIPT", help="The training script, as you would run it.")]
+ScriptArguments = Annotated[list[str] | None, typer.Argument(metavar="[ARGS]...", help="The script's own arguments.")]
+Gpu = Annotated[
+    str | None, typer.Option(metavar="NAME", help="h100, a100-40gb, ... Default: the local GPU, else h100.")
+]
+Budget = Annotated[str | None, typer.Option(metavar="SIZE", help="A cap on reserved memory: 24GiB, 90%, ...")]
+Allocator = Annotated[
+    str | None, typer.Option(metavar="CONF", help="As PYTORCH_CUDA_ALLOC_CONF, which is the default.")
+]
+Steps = Annotated[str, typer.Option(metavar="N|all", help="How many optimizer steps to trace.")]
+Routing = Annotated[str, typer.Option(metavar="balanced|worst", help="How tokens are routed to experts.")]
+Json = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Also write the report as JSON.")]
+SaveTrace = Annotated[Path | None, typer.Option(metavar="FILE", help="Save the trace, for `memplan replay`.")]
+
+
+def tell(message: str) -> None:
+    print(f"memplan: {message}", file=sys.stderr, flush=True)

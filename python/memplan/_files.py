@@ -1,0 +1,62 @@
+"""Reading and writing memplan's own files."""
+
+from __future__ import annotations
+
+import os
+import secrets
+from pathlib import Path
+
+from memplan.errors import BadInput
+
+
+def _is_stream(path: Path) -> bool:
+    return path.exists() and not path.is_file() and not path.is_dir()
+
+
+def check_writable(path: Path) -> None:
+    """Fails now, rather than after a long trace."""
+    folder = Path(os.path.realpath(path)).parent
+    if path.is_dir():
+        raise BadInput(f"cannot write {path}: it is a folder")
+    if not _is_stream(path) and not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise BadInput(f"cannot write {path}: {folder} is not a folder that you can write to")
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """A reader sees the old file or the new one, never a part."""
+    try:
+        if _is_stream(path):
+            path.write_bytes(data)
+            return
+        target = Path(os.path.realpath(path))
+        draft = target.with_name(f".memplan-{secrets.token_hex(8)}.tmp")
+        try:
+            with draft.open("xb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise BadInput(f"cannot write {path}: {error.strerror}") from error
+
+
+def read_limited(path: Path, limit: int) -> bytes:
+    too_large = BadInput(f"{path} is larger than the limit of {limit >> 20} MiB")
+    try:
+        size = path.stat().st_size
+        if size > limit:
+            raise too_large
+        with path.open("rb") as file:
+            data = file.read() if size else file.read(limit + 1)
+    except OSError as error:
+        raise BadInput(f"cannot read {path}: {error.strerror}") from error
+    if len(data) > limit:
+        raise too_large
+    return data
+
+
+def printable(text: str) -> str:
+    """Paths may hold bytes that are not UTF-8, and names may hold terminal escapes."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -1,0 +1,90 @@
+"""The warm worker behind `memplan.trace`: imports once, then forks for each job so that none sees another."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import inspect
+import os
+import pickle
+import sys
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from memplan import _tracer
+from memplan._job import Job
+from memplan._process import Channel
+from memplan._transfer import Parcel
+from memplan._worker.relocation import Relocation
+from memplan._worker.session import Session, take_over
+from memplan.errors import BadInput
+
+
+def _bound_step(parcel: Parcel) -> Callable[[], object]:
+    signature = inspect.signature(parcel.step)
+    for arguments in ((), (parcel.model,), (parcel.model, parcel.optimizer)):
+        with contextlib.suppress(TypeError):
+            signature.bind(*arguments)
+            return functools.partial(parcel.step, *arguments)
+    raise BadInput(f"step must take (), (model) or (model, optimizer), not {signature}")
+
+
+def _run_step(session: Session, parcel: Parcel, step: Callable[[], object]) -> None:
+    training = session.training
+    steps, backward_passes = training.steps, training.backward_passes
+    loss = step()
+    if training.backward_passes == backward_passes and isinstance(loss, torch.Tensor) and loss.requires_grad:
+        _tracer.assume("The step only returned a loss, so the backward pass, the update and zero_grad were added.")
+        loss.sum().backward() if loss.dim() else loss.backward()
+        if parcel.optimizer:
+            parcel.optimizer.step()
+        (parcel.optimizer or parcel.model).zero_grad()
+    if training.steps == steps:
+        if parcel.optimizer:
+            _tracer.assume("Some calls of the step made no optimizer update.")
+        training.end_step()
+
+
+def _train(session: Session, job: Job, steps: int) -> None:
+    parcel: Parcel = pickle.loads(job.payload.read_bytes())
+    parcel.switches.apply()
+    session.training.limit = None
+    session.training.adopt(parcel.model)
+    step = _bound_step(parcel)
+    with Relocation(parcel.home) if parcel.home != torch.device("cuda:0") else contextlib.nullcontext():
+        for _ in range(steps):
+            _run_step(session, parcel, step)
+    session.finish()
+
+
+def _prepare(details: dict[str, Any]) -> None:
+    os.chdir(details["folder"])
+    os.environ.clear()
+    os.environ.update(details["environment"])
+    sys.path[:] = details["path"]
+    # Optimizers import dynamo at their first step. The job itself reports a module that fails.
+    for name in ("torch._dynamo", *details["modules"]):
+        with contextlib.suppress(Exception):
+            importlib.import_module(name)
+
+
+def _serve(job: Job) -> int:
+    settings, details = job.request()
+    take_over(settings.gpu)
+    _prepare(details)
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        child = os.fork()
+    if child == 0:
+        Session(job, settings).run(lambda session: _train(session, job, settings.steps or 1), traceback_in_error=True)
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
+def main(channel: Channel) -> None:
+    with contextlib.suppress(EOFError):
+        while True:
+            channel.send(_serve(Job(Path(channel.receive()))))

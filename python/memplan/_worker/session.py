@@ -1,0 +1,147 @@
+"""One traced run, from the takeover of the device to the end of the process."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import json
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from typing import NoReturn
+
+from memplan import _core
+from memplan._build_check import check_torch
+from memplan._files import printable
+from memplan._job import Job
+from memplan._settings import Settings, allocator_from
+from memplan._sources import classify
+from memplan._worker import overlay_calls
+from memplan._worker.overlay import Overlay
+from memplan.errors import MemplanError, ScriptFailed, Unsupported
+
+_REFUSAL = "memplan cannot trace this: "
+_NEEDS_DRIVER = ("CUDA driver", "NVIDIA driver", "No CUDA GPUs", "no CUDA-capable", "active drivers", "libcuda")
+
+
+@functools.cache
+def take_over(gpu: str) -> None:
+    """Installs the virtual device. Libraries that look for a GPU when they are imported will find it."""
+    check_torch()
+    from memplan import _tracer
+    from memplan._worker.torch_internals import install_all
+
+    _tracer.start(gpu, False, None)
+    _tracer.locate_sources(classify)
+    install_all(_core.find_gpu(gpu))
+
+
+def _own_traceback(error: BaseException) -> str:
+    summary = traceback.TracebackException.from_exception(error)
+    package = os.path.dirname(os.path.dirname(__file__)) + os.sep
+    summary.stack[:] = [frame for frame in summary.stack if not frame.filename.startswith(package)]
+    return "".join(summary.format())
+
+
+def _explain(error: BaseException) -> MemplanError:
+    text = str(error)
+    if _REFUSAL in text:
+        return Unsupported("cannot trace this: " + text.partition(_REFUSAL)[2].splitlines()[0])
+    if isinstance(error, MemplanError):
+        return error
+    message = f"the script raised {type(error).__name__}: {text.partition(chr(10))[0]}"
+    if any(sign in text for sign in _NEEDS_DRIVER):
+        message += (
+            ". Code that calls CUDA itself cannot be traced: wrap it in torch.library.custom_op, with register_fake"
+        )
+    return ScriptFailed(message)
+
+
+class Session:
+    def __init__(self, job: Job, settings: Settings) -> None:
+        self._job = job
+        self._settings = settings
+        self._process = os.getpid()
+        self._overlay = Overlay(job.diverted, job.made_folders)
+        self._unmeasured: list[str] = []
+
+    def run(self, program: Callable[[Session], None], traceback_in_error: bool = False) -> NoReturn:
+        try:
+            self._begin()
+            program(self)
+        except SystemExit as request:
+            if request.code not in (None, 0):
+                if not isinstance(request.code, int):
+                    print(request.code, file=sys.stderr)
+                self._fail(ScriptFailed(f"the script exited with {request.code!r}"))
+        except BaseException as error:
+            explained, details = _explain(error), _own_traceback(error)
+            if traceback_in_error:
+                explained = type(explained)(f"{explained}\n\n{details}")
+            elif not isinstance(error, MemplanError) or _REFUSAL in str(error):
+                print(details, end="", file=sys.stderr)
+            self._fail(explained)
+        self.finish()
+
+    def _begin(self) -> None:
+        take_over(self._settings.gpu)
+        from memplan import _tracer
+        from memplan._worker import checkpoints
+        from memplan._worker.torch_internals import cuda_memory
+        from memplan._worker.training import Training
+
+        _tracer.start(self._settings.gpu, self._settings.routing == "worst", self._find_measurement)
+        cuda_memory.install(_core.find_gpu(self._settings.gpu), self._allocator)
+        self.training = Training(self._settings.steps, self._count_step, self._stop_early)
+        self._progress = os.open(self._job.progress, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        self._overlay.on_divert = checkpoints.note_diverted
+        overlay_calls.install(self._overlay)
+        checkpoints.install(self._overlay)
+
+    def _find_measurement(self, call: str) -> tuple[str, str] | None:
+        self._unmeasured.append(call)
+        return None
+
+    def _allocator(self) -> str:
+        """Read late, since scripts often set the variable themselves."""
+        return allocator_from(os.environ) if self._settings.allocator is None else self._settings.allocator
+
+    def _count_step(self) -> None:
+        os.write(self._progress, b".")
+
+    def _stop_early(self) -> NoReturn:
+        self.finish(f"The script was stopped after {self.training.steps} steps; --steps all runs it to its end.")
+
+    def finish(self, *notes: str) -> NoReturn:
+        from memplan import _tracer
+
+        if os.getpid() == self._process:
+            self.training.label_everything()
+            trace = _core.Trace.decode(_tracer.snapshot())
+            if not any(trace.op_counts.values()):
+                notes += ("The script put nothing on the GPU: check that it selects the cuda device.",)
+            elif not self.training.steps:
+                notes += ("No training step was seen, so this covers only what the script did run.",)
+            trace.assumptions = [*notes, *trace.assumptions]
+            trace.properties = {"allocator": printable(self._allocator())}
+            self._job.unmeasured.write_text("".join(f"{call}\n" for call in self._unmeasured))
+            self._job.payload.write_bytes(trace.encode())
+            self._job.payload.replace(self._job.trace)
+        self._exit(0)
+
+    def _fail(self, error: MemplanError) -> NoReturn:
+        if os.getpid() == self._process:
+            self._job.error.write_text(json.dumps([type(error).__name__, str(error)]))
+        self._exit(1)
+
+    def _exit(self, status: int) -> NoReturn:
+        # Not sys.exit: the script could catch it, and tearing down torch takes long.
+        try:
+            atexit._run_exitfuncs()
+            for file in (sys.stdout, sys.stderr, *overlay_calls.open_files):
+                with contextlib.suppress(OSError, ValueError, AttributeError):
+                    file.flush()
+        finally:
+            os._exit(status)

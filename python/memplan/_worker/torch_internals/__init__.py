@@ -1,0 +1,17 @@
+"""The workers' uses of torch's private Python names. Check these files at each torch release."""
+
+from __future__ import annotations
+
+from memplan import _core
+from memplan._worker.torch_internals import cuda_device, foreign_kernels, meta_kernels, serialization
+
+_installed = False
+
+
+def install_all(gpu: _core.GpuProfile) -> None:
+    global _installed
+    cuda_device.describe(gpu)
+    if not _installed:
+        _installed = True
+        for part in (cuda_device, foreign_kernels, meta_kernels, serialization):
+            part.install()

@@ -1,0 +1,178 @@
+"""Makes torch.cuda and torch.backends describe the virtual device."""
+
+from __future__ import annotations
+
+import sys
+import types
+import uuid
+from typing import Any, Self
+
+import torch
+import torch.backends.cudnn.rnn
+
+from memplan import _core, _tracer
+from memplan._worker.patching import Function, replace, wrap
+
+_CUDA = 1  # c10::DeviceType::CUDA
+_RNN_MODES = ("RNN_RELU", "RNN_TANH", "LSTM", "GRU")
+_properties = types.SimpleNamespace()
+
+
+class Stream(torch.Stream):
+    def __new__(cls, device: Any = None, priority: int = 0, **identity: int) -> Self:
+        if identity:
+            return super().__new__(cls, **identity)
+        return super().__new__(cls, torch.device("cuda", 0), priority=priority)  # type: ignore[call-arg]
+
+    @property
+    def cuda_stream(self) -> int:
+        return self.stream_id
+
+
+class Event(torch.Event):
+    def __new__(cls, enable_timing: bool = False, *_: Any, **__: Any) -> Self:
+        return super().__new__(cls, torch.device("cuda", 0), enable_timing=enable_timing)  # type: ignore[call-arg]
+
+    def record(self, stream: torch.Stream | None = None) -> None:
+        super().record(stream or torch.cuda.current_stream())
+
+    def wait(self, stream: torch.Stream | None = None) -> None:
+        """Order on the device does not change what is allocated."""
+
+
+def describe(gpu: _core.GpuProfile) -> None:
+    vars(_properties).update(
+        name=gpu.device_name,
+        major=gpu.major,
+        minor=gpu.minor,
+        total_memory=gpu.total_memory,
+        multi_processor_count=gpu.multiprocessors,
+        max_threads_per_multi_processor=gpu.threads_per_multiprocessor,
+        max_threads_per_block=1024,
+        warp_size=32,
+        is_integrated=0,
+        is_multi_gpu_board=0,
+        gcnArchName=gpu.device_name,
+        uuid=uuid.UUID(int=0),
+    )
+
+
+def _select_device(index: int) -> int:
+    if index > 0:
+        _tracer.refuse(f"it uses cuda:{index}, and a trace has one GPU: use cuda:0")
+    return 0 if index == 0 else -1
+
+
+def _current_stream(_: int) -> tuple[int, int, int]:
+    return torch._C._accelerator_getStream(0).stream_id, 0, _CUDA
+
+
+def _nothing(*_: Any, **__: Any) -> None:
+    """For calls that have no effect on memory."""
+
+
+def _refuse_graphs(*_: Any, **__: Any) -> None:
+    _tracer.refuse("CUDA graphs and private memory pools are not modelled: run the step eagerly")
+
+
+def _patch_runtime() -> None:
+    # The driver reads CUDA_VISIBLE_DEVICES once. Now, while it is empty, before the script can set it.
+    torch.cuda.is_available()
+    replace(
+        torch._C,
+        _cuda_getDevice=lambda: 0,
+        _cuda_setDevice=_select_device,
+        _cuda_exchangeDevice=_select_device,
+        _cuda_maybeExchangeDevice=_select_device,
+        _cuda_hasPrimaryContext=lambda _: True,
+        _cuda_synchronize=_tracer.synchronize,
+        _cuda_getCurrentStream=_current_stream,
+        _cuda_getDefaultStream=lambda _: (0, 0, _CUDA),
+        _cuda_setStream=lambda **identity: torch._C._accelerator_setStream(torch.Stream(**identity)),
+        _cuda_isCurrentStreamCapturing=lambda: False,
+        _cuda_clearCublasWorkspaces=_tracer.clear_blas_workspaces,
+        _cuda_ipc_collect=_nothing,
+        _cuda_sleep=_nothing,
+        _cuda_set_sync_debug_mode=_nothing,
+    )
+    torch.cuda._queued_calls.clear()
+    replace(
+        torch.cuda,
+        _initialized=True,
+        _is_in_bad_fork=lambda: False,
+        _exchange_device=_select_device,
+        _maybe_exchange_device=_select_device,
+        _get_device_properties=lambda _: _properties,
+        is_available=lambda: True,
+        device_count=lambda: 1,
+        is_current_stream_capturing=lambda: False,
+        get_arch_list=lambda: [f"sm_{_properties.major}{_properties.minor}"],
+        default_generators=(torch.Generator("cuda"),),
+    )
+    replace(torch.cuda.random, device_count=torch.cuda.device_count)
+    for module in (torch.cuda, torch.cuda.streams):
+        replace(module, Stream=Stream, Event=Event)
+    for unmodelled in (torch.cuda.CUDAGraph, torch.cuda.MemPool):
+        replace(unmodelled, __new__=_refuse_graphs)
+    replace(
+        torch.cuda.nvtx,
+        range_push=_nothing,
+        range_pop=_nothing,
+        mark=_nothing,
+        range_start=_nothing,
+        range_end=_nothing,
+    )
+
+
+def _patch_backends() -> None:
+    cudnn = sys.modules["torch.backends.cudnn"]
+    for module in (cudnn, cudnn.m):
+        replace(module, _init=lambda: True, is_available=lambda: True, version=_tracer.cudnn_version)
+    rnn = sys.modules["torch.backends.cudnn.rnn"]
+    replace(rnn, get_cudnn_mode=_RNN_MODES.index)
+    replace(cudnn.rnn, get_cudnn_mode=_RNN_MODES.index) if isinstance(cudnn.rnn, types.ModuleType) else None
+
+    def usable(backend: int) -> Function:
+        def check(call: Any, debug: bool = False) -> bool:
+            tensors = [tensor._cdata for tensor in (call.query, call.key, call.value)]
+            mask = None if call.attn_mask is None else call.attn_mask._cdata
+            return _tracer.attention_is_usable(backend, tensors, mask, call.dropout, call.is_causal, call.enable_gqa)
+
+        return check
+
+    replace(
+        torch._C,
+        _is_flash_attention_available=lambda: True,
+        _can_use_flash_attention=usable(1),
+        _can_use_mem_efficient_attention=usable(2),
+        _can_use_cudnn_attention=usable(3),
+    )
+    replace(torch.backends.cuda, is_built=lambda: True)
+
+
+def _patch_storages() -> None:
+    # In a CUDA build these two go to the real allocator, and a CPU build lacks them.
+    base = torch._C.StorageBase
+
+    def new(cls: type[torch.UntypedStorage], *args: Any, **kwargs: Any) -> Any:
+        device = kwargs.get("device")
+        if device is None or torch.device(device).type != "cuda":
+            return base.__new__(cls, *args, **kwargs)
+        if args and not isinstance(args[0], int):
+            return torch.tensor(args[0], dtype=torch.uint8, device=device).untyped_storage()
+        return torch.empty(args[0] if args else 0, dtype=torch.uint8, device=device).untyped_storage()
+
+    replace(torch.UntypedStorage, __new__=staticmethod(new))
+
+    @wrap(torch.UntypedStorage, "resize_")
+    def _(original: Function, storage: torch.UntypedStorage, size: int) -> Any:
+        if storage.device.type != "cuda":
+            return original(storage, size)
+        _tracer.resize_storage(storage._cdata, size)
+        return storage
+
+
+def install() -> None:
+    _patch_runtime()
+    _patch_backends()
+    _patch_storages()

@@ -1,0 +1,116 @@
+"""Keeps kernels that are not ATen's away from pointers with no memory behind them."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib.machinery
+import os
+import types
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from memplan import _tracer
+from memplan._worker.patching import Function, after_import, wrap
+from memplan._worker.torch_internals.tensors import forget
+
+# c10::cuda::device_count, which every extension that launches kernels on tensors links to.
+_C10_CUDA_SYMBOL = "_ZN3c104cuda12device_countEv"
+
+
+def _device_tensors(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor) and leaf.is_cuda]
+
+
+def _guard_custom_ops() -> None:
+    def then_guard(original: Function, *args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        _tracer.guard_new_custom_ops()
+        return result
+
+    # Python looks an op up by name before it can call it.
+    for name in ("_jit_get_operation", "_get_operation_overload"):
+        wrap(torch._C, name)(then_guard)
+
+
+def _skip_triton(runtime: Any) -> None:
+    def skip(kernel: Any, *args: Any, **kwargs: Any) -> None:
+        while not isinstance(kernel, types.FunctionType):
+            kernel = kernel.fn
+        _tracer.assume_of("These Triton kernels are opaque, so only the tensors passed to them count", kernel.__name__)
+        for tensor in _device_tensors(args, kwargs):
+            forget(tensor)
+
+    for launcher in (runtime.JITFunction, runtime.Autotuner, runtime.Heuristics):
+        launcher.run = skip
+
+    # Autotuners ask for the driver when they are defined, and kernels ask it for the architecture.
+    def target() -> Any:
+        from triton.backends.compiler import GPUTarget
+
+        major, minor = torch.cuda.get_device_capability()
+        return GPUTarget("cuda", major * 10 + minor, 32)
+
+    driver = types.SimpleNamespace(
+        get_current_target=target,
+        get_current_device=lambda: 0,
+        get_active_torch_device=lambda: torch.device("cuda", 0),
+        get_benchmarker=lambda: None,
+    )
+    runtime.driver.set_active(driver)
+
+
+def _refuse_on_device(name: str, function: Function) -> Function:
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        if _device_tensors(args, kwargs):
+            _tracer.refuse(
+                f"{name} is a compiled CUDA kernel with no shape rule: wrap it in torch.library.custom_op, with "
+                "register_fake, or use the library's plain PyTorch path"
+            )
+        return function(*args, **kwargs)
+
+    return guarded
+
+
+def _guard_extensions() -> None:
+    @wrap(importlib.machinery.ExtensionFileLoader, "exec_module")
+    def _(original: Function, loader: importlib.machinery.ExtensionFileLoader, module: types.ModuleType) -> None:
+        original(loader, module)
+        if module.__name__.partition(".")[0] in ("torch", "memplan"):
+            return
+        _tracer.guard_new_custom_ops()
+        if hasattr(ctypes.CDLL(loader.path, mode=os.RTLD_NOLOAD | os.RTLD_LAZY), _C10_CUDA_SYMBOL):
+            for name, value in list(vars(module).items()):
+                if isinstance(value, types.BuiltinFunctionType):
+                    setattr(module, name, _refuse_on_device(f"{module.__name__}.{name}", value))
+
+
+def _run_compiled_code_eagerly() -> None:
+    @wrap(torch, "compile")
+    def _(compile_model: Function, *args: Any, **kwargs: Any) -> Any:
+        _tracer.assume("torch.compile is ignored: this is the eager figure, and a compiled run may take less or more.")
+        torch.compiler.set_stance("force_eager")
+        kept = {name: kwargs[name] for name in ("model", "disable") if name in kwargs}
+        return compile_model(*args, backend="eager", **kept)
+
+    # TorchScript would compile fused kernels for the real GPU.
+    torch._C._jit_set_texpr_fuser_enabled(False)
+
+
+def _refuse_process_groups() -> None:
+    def refuse(original: Function, backend: object = None, *args: Any, **kwargs: Any) -> Any:
+        if str(backend) != "gloo":
+            _tracer.refuse("torch.distributed on GPUs is not modelled: trace the script as one process, without it")
+        return original(backend, *args, **kwargs)
+
+    if torch.distributed.is_available():
+        wrap(torch.distributed, "init_process_group")(refuse)
+
+
+def install() -> None:
+    _guard_custom_ops()
+    _guard_extensions()
+    _run_compiled_code_eagerly()
+    _refuse_process_groups()
+    after_import("triton.runtime", _skip_triton)

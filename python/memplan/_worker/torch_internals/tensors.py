@@ -1,0 +1,50 @@
+"""Tensors and modules, as the tracer's bindings take them."""
+
+from __future__ import annotations
+
+import mmap
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from memplan import _tracer
+from memplan._worker.patching import Function, wrap
+
+
+def label(category: str, tensors: Iterable[tuple[torch.Tensor, str]]) -> None:
+    with torch._C.DisableTorchFunction():
+        alive = list(tensors)
+        _tracer.label(category, [(tensor._cdata, name) for tensor, name in alive])
+
+
+def forget(tensor: torch.Tensor) -> None:
+    """Something that the tracer cannot follow may have written to it."""
+    _tracer.forget(tensor._cdata)
+
+
+def blank_storage(size: int, on_gpu: bool, is_float: bool) -> torch.UntypedStorage:
+    """Memory whose contents were not copied from the caller."""
+    if on_gpu or size == 0:
+        blank = torch.empty(size, dtype=torch.uint8, device="cuda" if on_gpu else "cpu")
+        forget(blank[: size // 2 * 2].view(torch.float16) if is_float else blank)
+        return blank.untyped_storage()
+    _tracer.assume("CPU tensors above 64 MiB were not copied to the tracer, and read as zeros.")
+    return torch.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), dtype=torch.uint8).untyped_storage()
+
+
+def on_modules_moved(notify: Callable[[torch.nn.Module], None]) -> None:
+    """Calls `notify` after each .to(), .cuda() or .half(), for the outermost module."""
+    state = threading.local()
+
+    @wrap(torch.nn.Module, "_apply")
+    def _(apply: Function, module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        nested, state.moving = getattr(state, "moving", False), True
+        try:
+            result = apply(module, *args, **kwargs)
+        finally:
+            state.moving = nested
+        if not nested:
+            notify(module)
+        return result

@@ -1,0 +1,17 @@
+"""The errors that memplan raises."""
+
+
+class MemplanError(RuntimeError):
+    """The base of them all."""
+
+
+class BadInput(MemplanError, ValueError):
+    """A file, name or setting that cannot be understood. The message names the cause."""
+
+
+class Unsupported(MemplanError):
+    """A valid program that memplan cannot predict. The message gives the remedy."""
+
+
+class ScriptFailed(MemplanError):
+    """The traced script or step raised an exception, or its process died."""

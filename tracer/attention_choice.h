@@ -1,0 +1,16 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "ops/attention_backend.h"
+
+namespace memplan::tracer {
+
+AttentionCall describe_attention(const at::Tensor& query, const at::Tensor& key,
+                                 const at::Tensor& value, const std::optional<at::Tensor>& mask,
+                                 double dropout, bool causal, bool grouped_query);
+
+// Whether the backend is switched on, and can run the call on the target.
+bool is_usable(AttentionBackend backend, const AttentionCall& call);
+
+}  // namespace memplan::tracer

@@ -1,0 +1,33 @@
+#pragma once
+
+#include "core/trace.h"
+
+// Works out the Site of each op: its phase, its module and its lines of source.
+namespace memplan::tracer {
+
+struct SourceLines {
+  TextId user = 0;
+  TextId library = 0;
+};
+
+// Reads the calling thread's stack. Without one, sites have no lines.
+using SourceLocator = SourceLines (*)();
+void set_source_locator(SourceLocator locator);
+
+// Follows autograd's nodes, so that a backward op can be traced to its forward op.
+void install_attribution();
+void restart_attribution();
+
+void enter_module(TextId name);
+void leave_module();
+void set_updating(bool updating);
+
+// Whether this thread is running a backward pass.
+bool in_backward();
+
+// Makes `op` this thread's current one, and returns its site.
+SiteId enter_op(TextId op);
+// The site of the op that this thread is running, or ran last.
+SiteId current_site();
+
+}  // namespace memplan::tracer

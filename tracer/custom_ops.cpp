@@ -1,0 +1,90 @@
+#include "tracer/custom_ops.h"
+
+#include <mutex>
+#include <vector>
+
+#include "tracer/device_memory.h"
+#include "tracer/install.h"
+#include "tracer/session.h"
+#include "tracer/traced_op.h"
+
+namespace memplan::tracer {
+namespace {
+
+using c10::DispatchKey;
+
+struct Watch {
+  std::mutex mutex;
+  std::vector<c10::OperatorName> pending;
+  c10::RegistrationHandleRAII listener{nullptr};
+};
+
+Watch& watch() {
+  static auto* const instance = new Watch;
+  return *instance;
+}
+
+// The dispatcher is locked while it calls this, so the kernels are registered later.
+class Listener final : public c10::OpRegistrationListener {
+ public:
+  void onOperatorRegistered(const c10::OperatorHandle& op) override {
+    // These namespaces are made of ATen calls, which are traced one by one.
+    const std::string& name = op.operator_name().name;
+    if (name.starts_with("aten::") || name.starts_with("prims::")) return;
+    const std::scoped_lock lock(watch().mutex);
+    watch().pending.push_back(op.operator_name());
+  }
+  void onOperatorDeregistered(const c10::OperatorHandle& /*op*/) override {}
+};
+
+bool involves_device(Arguments arguments) {
+  bool found = false;
+  for (const c10::IValue& argument : arguments) {
+    found = found || (argument.isDevice() && argument.toDevice().is_cuda());
+    for_each_torch_tensor(argument, [&](const at::Tensor& t) { found = found || on_device(t); });
+  }
+  return found;
+}
+
+// BackendSelect comes just before every backend's kernel, so the guard also holds against a CUDA
+// kernel that is registered after it.
+void guard(const c10::OperatorHandle& handle) {
+  override_kernel(handle, DispatchKey::BackendSelect,
+                  [traced = std::make_shared<TracedOp>(handle)](
+                      const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
+                    const bool decomposes =
+                        op.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd) &&
+                        !op.hasKernelForDispatchKey(DispatchKey::CUDA);
+                    if (decomposes || !involves_device(torch::jit::last(
+                                          *stack, op.schema().arguments().size()))) {
+                      op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER,
+                                                                    DispatchKey::BackendSelect),
+                                         stack);
+                    } else if (op.operator_name().name.find("c10d") != std::string::npos) {
+                      refuse(
+                          "collectives on CUDA tensors are not modelled: trace the script as one "
+                          "process, without torch.distributed");
+                    } else {
+                      (*traced)(*stack);
+                    }
+                  });
+}
+
+}  // namespace
+
+void install_custom_op_watch() {
+  watch().listener =
+      c10::Dispatcher::singleton().addRegistrationListener(std::make_unique<Listener>());
+  guard_new_custom_ops();
+}
+
+void guard_new_custom_ops() {
+  std::unique_lock lock(watch().mutex);
+  const std::vector<c10::OperatorName> names = std::exchange(watch().pending, {});
+  lock.unlock();
+  for (const c10::OperatorName& name : names) {
+    if (const auto op = c10::Dispatcher::singleton().findSchema(name)) guard(*op);
+  }
+}
+
+}  // namespace memplan::tracer

@@ -1,0 +1,132 @@
+#include "tracer/device_memory.h"
+
+#include <c10/core/CPUAllocator.h>
+
+#include <atomic>
+#include <cstring>
+#include <map>
+
+#include "tracer/attribution.h"
+#include "tracer/session.h"
+
+namespace memplan::tracer {
+namespace {
+
+thread_local StreamId thread_stream = 0;
+
+void free_block(void* context) {
+  const std::unique_ptr<Block> block(static_cast<Block*>(context));
+  recorder().free(block->ticket, current_site());
+}
+
+class DeviceAllocator final : public c10::Allocator {
+ public:
+  c10::DataPtr allocate(std::size_t size) override {
+    const auto bytes = static_cast<Bytes>(size);
+    return allocate_device({.bytes = bytes, .upper_bytes = bytes});
+  }
+  void copy_data(void* /*to*/, const void* /*from*/, std::size_t /*count*/) const override {}
+};
+
+// Ordinary host memory, recorded as if it were page-locked.
+class PinnedAllocator final : public c10::Allocator {
+ public:
+  static PinnedAllocator& instance() {
+    static auto* const allocator = new PinnedAllocator;
+    return *allocator;
+  }
+
+  c10::DataPtr allocate(std::size_t size) override {
+    if (size == 0) return {nullptr, c10::kCPU};
+    static const TextId op = recorder().intern("pin_memory");
+    const auto bytes = static_cast<Bytes>(size);
+    Region region{c10::GetDefaultCPUAllocator()->allocate(size), size, {}};
+    region.ticket = recorder().allocate(
+        {.bytes = bytes, .upper_bytes = bytes, .site = enter_op(op), .pinned = true});
+    void* data = region.memory.get();
+    const std::scoped_lock lock(recorder().mutex());
+    regions_.emplace(static_cast<const char*>(data), std::move(region));
+    return {data, data, release, c10::kCPU};
+  }
+
+  void copy_data(void* to, const void* from, std::size_t count) const override {
+    std::memcpy(to, from, count);
+  }
+
+  bool holds(const char* pointer) {
+    const std::scoped_lock lock(recorder().mutex());
+    auto after = regions_.upper_bound(pointer);
+    if (after == regions_.begin()) return false;
+    --after;
+    return pointer < after->first + after->second.size;
+  }
+
+ private:
+  struct Region {
+    c10::DataPtr memory;
+    std::size_t size = 0;
+    Recorder::Ticket ticket;
+  };
+
+  static void release(void* data) {
+    std::unique_lock lock(recorder().mutex());
+    const auto region = instance().regions_.extract(static_cast<const char*>(data));
+    lock.unlock();
+    recorder().free(region.mapped().ticket, current_site());
+  }
+
+  // Guarded by the recorder's lock, which is safe across a fork.
+  std::map<const char*, Region> regions_;
+};
+
+}  // namespace
+
+c10::Allocator* device_allocator() {
+  static auto* const allocator = new DeviceAllocator;
+  return allocator;
+}
+
+c10::DataPtr allocate_device(Allocation allocation) {
+  // Outside the address space of x86-64 and of AArch64 with 48-bit addresses.
+  static std::atomic<std::uintptr_t> next_address{std::uintptr_t{1} << 52U};
+  auto block = std::make_unique<Block>();
+  std::uintptr_t address = 0;
+  if (allocation.upper_bytes > 0) {
+    allocation.site = current_site();
+    allocation.stream = thread_stream;
+    block->ticket = recorder().allocate(allocation);
+    address =
+        next_address.fetch_add(static_cast<std::uintptr_t>(round_up(allocation.upper_bytes, 512)));
+  }
+  return {std::bit_cast<void*>(address), block.release(), free_block, kDevice};
+}
+
+Block& block_of(const c10::StorageImpl& storage) {
+  auto* block = storage.data_ptr().cast_context<Block>(free_block);
+  if (block == nullptr) {
+    refuse("a CUDA tensor was made outside PyTorch's allocator: create it with torch.empty");
+  }
+  return *block;
+}
+
+void resize_storage(c10::StorageImpl& storage, Bytes bytes) {
+  const bool was_empty = storage.nbytes() == 0;
+  const Block old = block_of(storage);
+  storage.set_data_ptr_noswap(allocate_device({.bytes = bytes, .upper_bytes = bytes}));
+  storage.set_nbytes(static_cast<std::size_t>(bytes));
+  Block& block = block_of(storage);
+  block.known = was_empty || (old.known && !old.shadow);
+  block.typical = old.typical;
+}
+
+c10::Allocator* pinned_allocator() { return &PinnedAllocator::instance(); }
+
+bool is_pinned(const void* pointer) {
+  return PinnedAllocator::instance().holds(static_cast<const char*>(pointer));
+}
+
+StreamId current_stream() { return thread_stream; }
+
+void set_current_stream(StreamId stream) { thread_stream = stream; }
+
+}  // namespace memplan::tracer

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <ATen/core/TensorBase.h>
+#include <c10/core/Allocator.h>
+#include <c10/core/Storage.h>
+
+#include "tracer/recorder.h"
+
+namespace memplan::tracer {
+
+inline const c10::Device kDevice(c10::kCUDA, 0);
+
+// What stands behind a device pointer. The pointer itself is unique, and faults if it is read.
+struct Block {
+  Recorder::Ticket ticket;
+  // Whether `shadow` holds the contents. With no shadow yet, they are zeros.
+  bool known = true;
+  c10::Storage shadow;
+  // Stands in for every element of contents that are not known.
+  double typical = 0;
+};
+
+c10::Allocator* device_allocator();
+// The site and stream are the calling thread's.
+c10::DataPtr allocate_device(Allocation allocation);
+
+inline bool on_device(const at::TensorBase& tensor) { return tensor.defined() && tensor.is_cuda(); }
+Block& block_of(const c10::StorageImpl& storage);
+inline Block& block_of(const at::TensorBase& tensor) {
+  return block_of(*tensor.storage().unsafeGetStorageImpl());
+}
+
+// Allocates the new block before it frees the old one, as a real resize does.
+void resize_storage(c10::StorageImpl& storage, Bytes bytes);
+
+c10::Allocator* pinned_allocator();
+bool is_pinned(const void* pointer);
+
+StreamId current_stream();
+void set_current_stream(StreamId stream);
+
+}  // namespace memplan::tracer

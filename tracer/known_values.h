@@ -1,0 +1,24 @@
+#pragma once
+
+#include "tracer/op_traits.h"
+
+// Libraries branch on masks, positions and counts, so small tensors keep real values on the CPU.
+namespace memplan::tracer {
+
+inline constexpr Bytes kMaxKnownIntegerBytes = 16 * kMiB;
+inline constexpr Bytes kMaxKnownFloatBytes = 256 * kKiB;
+
+// These take device tensors.
+bool can_be_known(const at::Tensor& tensor);
+bool is_known(const at::Tensor& tensor);
+// A CPU view of a known tensor's values. Writing to it changes them.
+at::Tensor values_of(const at::Tensor& tensor);
+// Sets the values, if they can be known; `values` broadcasts.
+void set_values(const at::Tensor& tensor, const at::Tensor& values);
+// Drops the values of the whole storage. Floats are then typically 1, and the rest 0.
+void forget(const at::Tensor& tensor);
+
+// After an op's results are allocated: computes their values, guesses them, or forgets them.
+void propagate_values(const OpTraits& op, Arguments arguments, const c10::Stack& results);
+
+}  // namespace memplan::tracer

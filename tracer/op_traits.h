@@ -1,0 +1,51 @@
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <string>
+#include <vector>
+
+#include "core/trace.h"
+#include "ops/probe/torch_values.h"
+
+namespace memplan::tracer {
+
+// What the tracer needs to know of an op, worked out once from its name, tags and schema.
+struct OpTraits {
+  explicit OpTraits(const c10::OperatorHandle& op);
+
+  struct Parameter {
+    bool written = false;
+    bool overwritten = false;  // written without being read
+    // A float whose value cannot change what is allocated. Leaving it out of the signature
+    // keeps Adam's bias correction, for one, from making every step a new call.
+    bool value_is_irrelevant = false;
+    bool is_generator = false;
+  };
+
+  [[nodiscard]] Arguments arguments(const c10::Stack& stack) const {
+    return torch::jit::last(stack, parameters.size());
+  }
+  // Replaces the arguments on the stack.
+  void give(c10::Stack& stack, c10::Stack results) const;
+
+  [[nodiscard]] MathFlags flags() const;
+  [[nodiscard]] OpCall describe(Arguments arguments) const;
+  // Equal for two calls exactly when describe() is, and much cheaper.
+  void append_key(Arguments arguments, std::string& key) const;
+
+  c10::OperatorHandle handle;
+  std::string name;  // "aten::add.Tensor"
+  std::string base;  // "add"
+  TextId text;
+  std::vector<Parameter> parameters;
+  std::vector<int> returned;  // see returned_arguments
+  bool custom;
+  bool elementwise;
+  bool random;
+  bool uses_cudnn;
+  bool uses_blas;
+  bool takes_host_tensors;
+};
+
+}  // namespace memplan::tracer

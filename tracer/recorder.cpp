@@ -1,0 +1,139 @@
+#include "tracer/recorder.h"
+
+#include <pthread.h>
+
+#include <utility>
+
+#include "core/errors.h"
+
+namespace memplan::tracer {
+namespace {
+
+constexpr std::size_t kMaxAllocations = 20'000'000;
+
+}  // namespace
+
+std::size_t Recorder::SiteHash::operator()(const Site& site) const {
+  auto hash = static_cast<std::size_t>(site.phase);
+  for (const TextId id : {site.op, site.module, site.user_line, site.library_line}) {
+    hash = (hash ^ id) * 0x9e3779b97f4a7c15;
+  }
+  return hash;
+}
+
+void Recorder::restart(std::string gpu, TorchVersion torch) {
+  const std::scoped_lock lock(mutex_);
+  Trace fresh;
+  fresh.gpu = std::move(gpu);
+  fresh.torch = torch;
+  fresh.texts = std::move(trace_.texts);
+  fresh.sites = std::move(trace_.sites);
+  trace_ = std::move(fresh);
+  assumptions_.clear();
+  ++trace_number_;
+}
+
+TextId Recorder::intern(std::string_view text) {
+  const std::scoped_lock lock(mutex_);
+  const auto [entry, added] = text_ids_.try_emplace(std::string(text), trace_.texts.size());
+  if (added) trace_.texts.emplace_back(text);
+  return entry->second;
+}
+
+SiteId Recorder::intern(const Site& site) {
+  const std::scoped_lock lock(mutex_);
+  const auto [entry, added] = site_ids_.try_emplace(site, trace_.sites.size());
+  if (added) trace_.sites.push_back(site);
+  return entry->second;
+}
+
+Site Recorder::site(SiteId id) {
+  const std::scoped_lock lock(mutex_);
+  return trace_.sites[id];
+}
+
+Recorder::Ticket Recorder::allocate(const Allocation& allocation) {
+  if (allocation.upper_bytes > kMaxAllocation) {
+    throw Unsupported("a tensor of " + std::to_string(allocation.upper_bytes / kGiB) +
+                      " GiB fits no GPU, and is beyond memplan's limit of 16 TiB: check its shape");
+  }
+  const std::scoped_lock lock(mutex_);
+  if (trace_.allocations.size() == kMaxAllocations) {
+    throw Unsupported("a trace holds at most 20 million allocations: trace fewer steps");
+  }
+  const auto id = static_cast<AllocationId>(trace_.allocations.size());
+  trace_.allocations.push_back(allocation);
+  trace_.events.push_back({EventKind::kAlloc, allocation.site, id});
+  return {id, trace_number_};
+}
+
+void Recorder::free(Ticket ticket, SiteId site) noexcept {
+  const std::scoped_lock lock(mutex_);
+  if (ticket.trace == trace_number_) trace_.events.push_back({EventKind::kFree, site, ticket.id});
+}
+
+void Recorder::record_stream(Ticket ticket, StreamId stream, SiteId site) {
+  const std::scoped_lock lock(mutex_);
+  if (ticket.trace != trace_number_) return;
+  trace_.events.push_back({EventKind::kRecordStream, site, ticket.id, stream});
+  streams_pending_ = true;
+}
+
+void Recorder::label(Ticket ticket, Category category, TextId name) {
+  const std::scoped_lock lock(mutex_);
+  if (ticket.trace != trace_number_) return;
+  Allocation& allocation = trace_.allocations[ticket.id];
+  allocation.category = category;
+  if (name != 0) allocation.name = name;
+}
+
+void Recorder::mark(EventKind kind, std::int64_t value) {
+  const std::scoped_lock lock(mutex_);
+  // Waiting for the device changes nothing until a block has been shared between streams.
+  if (kind == EventKind::kSynchronize && !streams_pending_) return;
+  trace_.events.push_back({.kind = kind, .value = value});
+}
+
+void Recorder::count(Provenance provenance) {
+  const std::scoped_lock lock(mutex_);
+  OpCounts& counts = trace_.op_counts;
+  if (provenance == Provenance::kMeasured) ++counts.measured;
+  if (provenance == Provenance::kRuled) ++counts.ruled;
+  if (provenance == Provenance::kEstimated) ++counts.estimated;
+}
+
+void Recorder::assume(const std::string& statement, SiteId site) {
+  const std::scoped_lock lock(mutex_);
+  std::string& place = assumptions_[statement];
+  const Site& where = trace_.sites[site];
+  const TextId line = where.library_line != 0 ? where.library_line : where.user_line;
+  if (place.empty() && line != 0) place = " First at " + trace_.texts[line] + ".";
+}
+
+void Recorder::assume_of(const std::string& statement, const std::string& subject) {
+  const std::scoped_lock lock(mutex_);
+  std::string& subjects = assumptions_[statement];
+  if ((subjects + ',').find(' ' + subject + ',') != std::string::npos) return;
+  subjects += (subjects.empty() ? ": " : ", ") + subject;
+}
+
+Trace Recorder::snapshot() {
+  const std::scoped_lock lock(mutex_);
+  Trace copy = trace_;
+  for (const auto& [statement, rest] : assumptions_) {
+    copy.assumptions.push_back(statement + rest + (rest.starts_with(':') ? "." : ""));
+  }
+  return copy;
+}
+
+Recorder& recorder() {
+  static Recorder* const instance = [] {
+    // A DataLoader may fork while another thread is recording.
+    const auto unlock = [] { recorder().mutex().unlock(); };
+    pthread_atfork([] { recorder().mutex().lock(); }, unlock, unlock);
+    return new Recorder;
+  }();
+  return *instance;
+}
+
+}  // namespace memplan::tracer

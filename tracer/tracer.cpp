@@ -1,0 +1,77 @@
+#include "tracer/tracer.h"
+
+#include <torch/version.h>
+
+#include "core/errors.h"
+#include "tracer/attribution.h"
+#include "tracer/blas_workspaces.h"
+#include "tracer/device_memory.h"
+#include "tracer/guesses.h"
+#include "tracer/install.h"
+#include "tracer/session.h"
+
+namespace memplan::tracer {
+namespace {
+
+Session& mutable_session() {
+  static auto* const instance = new Session;
+  return *instance;
+}
+
+void install() {
+  install_runtime();
+  install_attribution();
+  install_attention_choice();
+  install_recurrent_kernels();
+  install_storage_kernels();
+  install_value_kernels();
+  install_hollow_host_kernels();
+  install_generic_kernels();
+  install_custom_op_watch();
+}
+
+}  // namespace
+
+const Session& session() { return mutable_session(); }
+
+void refuse(const std::string& cause_and_remedy) {
+  recorder().assume("The script caught this refusal and went on, which a real run would not do: " +
+                        cause_and_remedy + ".",
+                    current_site());
+  throw Unsupported("memplan cannot trace this: " + cause_and_remedy);
+}
+
+TorchVersion torch_version() { return {TORCH_VERSION_MAJOR, TORCH_VERSION_MINOR}; }
+
+void start(const Options& options) {
+  Session& current = mutable_session();
+  current.target = make_target(options.gpu, torch_version(), process_environment);
+  current.options = options;
+  if (current.number++ == 0) install();
+  recorder().restart(options.gpu.name, torch_version());
+  restart_attribution();
+  clear_blas_workspaces();
+}
+
+Trace snapshot() { return recorder().snapshot(); }
+
+void label(const at::TensorBase& tensor, Category category, std::string_view name) {
+  // A wrapper subclass or a sparse tensor has no block of its own.
+  if (!on_device(tensor) || !tensor.has_storage() ||
+      tensor.storage().allocator() != device_allocator()) {
+    return;
+  }
+  recorder().label(block_of(tensor).ticket, category, name.empty() ? 0 : recorder().intern(name));
+}
+
+void begin_update() { set_updating(true); }
+
+void end_update() { set_updating(false); }
+
+void end_step() {
+  end_update();
+  reset_guess_count();
+  recorder().mark(EventKind::kStepEnd);
+}
+
+}  // namespace memplan::tracer
