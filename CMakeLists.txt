@@ -49,6 +49,11 @@ memplan_library(core FOLDERS core)
 memplan_library(memory FOLDERS memory USES memplan::core)
 memplan_library(ops FOLDERS ops ops/rules USES memplan::core)
 
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ops/profiles/convolutions.txt)
+file(READ ops/profiles/convolutions.txt convolutions)
+file(CONFIGURE OUTPUT generated/convolutions.inc CONTENT "R\"table(@convolutions@)table\"" @ONLY)
+target_include_directories(memplan_ops PRIVATE "${PROJECT_BINARY_DIR}/generated")
+
 set(package_dir "${CMAKE_INSTALL_LIBDIR}/cmake/memplan")
 install(EXPORT memplan-targets NAMESPACE memplan:: DESTINATION "${package_dir}" COMPONENT cpp)
 install(FILES cmake/memplan-config.cmake DESTINATION "${package_dir}" COMPONENT cpp)

@@ -1,5 +1,7 @@
 #include "ops/footprint_model.h"
 
+#include <stdexcept>
+
 #include "ops/rules/rules.h"
 
 namespace memplan {
@@ -41,15 +43,29 @@ void rules::unknown_temporaries(Sketch& s) {
 }
 
 OpCost model_cost(const OpCall& call, const Target& target, const InferResults& infer,
-                  bool elementwise) {
-  Sketch sketch(call, target, infer);
-  if (const rules::Rule rule = find_rule(call.op)) {
+                  OpKind kind) {
+  const auto cost_by = [&](rules::Rule rule, bool first_call) -> OpCost {
+    Sketch sketch(call, target, infer, first_call);
     rule(sketch);
-  } else if (!elementwise) {
-    rules::unknown_temporaries(sketch);
+    const Provenance provenance =
+        sketch.is_estimate() ? Provenance::kEstimated : Provenance::kRuled;
+    return {.steady = sketch.finish(), .provenance = provenance};
+  };
+  const rules::Rule fallback = kind.elementwise ? rules::results_only : rules::unknown_temporaries;
+  const rules::Rule rule = find_rule(call.op);
+  if (rule == nullptr) return cost_by(fallback, false);
+  try {
+    OpCost cost = cost_by(rule, false);
+    // A rule that makes its own results does not serve an out= overload.
+    const Value::List& results = cost.steady.results;
+    if (kind.returns_argument && (results.empty() || results[0].tensor().argument < 0))
+      return cost_by(fallback, false);
+    if (call.flags.cudnn_benchmark) cost.first = cost_by(rule, true).steady;
+    return cost;
+  } catch (const std::out_of_range&) {
+    // Operands of a rank that the rule did not expect. If they are invalid, PyTorch says why.
+    return cost_by(fallback, false);
   }
-  const Provenance provenance = sketch.is_estimate() ? Provenance::kEstimated : Provenance::kRuled;
-  return {.steady = sketch.finish(), .provenance = provenance};
 }
 
 }  // namespace memplan

@@ -20,7 +20,7 @@ GpuProfile published(std::string name, std::string device_name, int capability, 
           .multiprocessors = multiprocessors,
           .threads_per_multiprocessor = threads,
           .total_memory = static_cast<Bytes>(gibibytes * kGiB) / kMiB * kMiB,
-          .context = (200 + 485 * multiprocessors * threads / (132 * 2048)) * kMiB,
+          .context = (280 + 487 * multiprocessors * threads / (132 * 2048)) * kMiB,
           .context_margin = 384 * kMiB,
           .half_tflops = tflops,
           .memory_gb_per_second = memory_rate,
@@ -44,8 +44,8 @@ std::string simplified(std::string_view name) {
 
 std::span<const GpuProfile> known_gpus() {
   static const std::vector<GpuProfile> gpus{
-      {"h100-80gb", "NVIDIA H100 80GB HBM3", 9, 0, 132, 2048, 85'017'493'504, 685 * kMiB,
-       128 * kMiB, 793, 3000, 41, 48, true},
+      {"h100-80gb", "NVIDIA H100 80GB HBM3", 9, 0, 132, 2048, 85'017'493'504, 767 * kMiB,
+       128 * kMiB, 786, 2997, 43, 48, true},
       published("h200-141gb", "NVIDIA H200", 90, 132, 2048, 139.8, 989, 4800, 64),
       published("b200-180gb", "NVIDIA B200", 100, 148, 2048, 178.35, 2250, 7700, 64),
       published("a100-40gb", "NVIDIA A100-SXM4-40GB", 80, 108, 2048, 39.38, 312, 1555, 32),

@@ -20,14 +20,15 @@ const Value::List& Sketch::inferred() {
   return *inferred_;
 }
 
-Buffer Sketch::temporary(Bytes bytes) {
+Buffer Sketch::temporary(Bytes bytes, bool optional) {
   if (bytes == 0) return {};
-  footprint_.steps.push_back({.bytes = bytes, .upper_bytes = bytes});
+  footprint_.steps.push_back({.bytes = bytes, .upper_bytes = bytes, .optional = optional});
   return {this, blocks_++};
 }
 
 Buffer Sketch::contiguous(const TensorSpec& tensor, bool channels_last) {
-  const bool in_place = channels_last ? tensor.is_channels_last() : tensor.is_contiguous();
+  const bool in_place =
+      channels_last && tensor.rank() > 3 ? tensor.is_channels_last() : tensor.is_contiguous();
   return copy_if(tensor.on_device() && !in_place, tensor);
 }
 

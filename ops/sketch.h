@@ -39,8 +39,8 @@ class Buffer {
 // A rule that declares no result gets the inferred ones, allocated last.
 class Sketch {
  public:
-  Sketch(const OpCall& call, const Target& target, InferResults infer)
-      : call_(call), target_(target), infer_(std::move(infer)) {}
+  Sketch(const OpCall& call, const Target& target, InferResults infer, bool first_call = false)
+      : call_(call), target_(target), infer_(std::move(infer)), first_call_(first_call) {}
 
   [[nodiscard]] const OpCall& call() const { return call_; }
   [[nodiscard]] const MathFlags& flags() const { return call_.flags; }
@@ -49,10 +49,12 @@ class Sketch {
   [[nodiscard]] const TensorSpec& tensor(std::size_t index) const {
     return argument(index).tensor();
   }
+  // Whether no call with this signature came before. Only cudnn.benchmark makes that matter.
+  [[nodiscard]] bool is_first_call() const { return first_call_; }
   const Value::List& inferred();
   const TensorSpec& inferred(std::size_t index) { return inferred().at(index).tensor(); }
 
-  [[nodiscard]] Buffer temporary(Bytes bytes);
+  [[nodiscard]] Buffer temporary(Bytes bytes, bool optional = false);
   // A dense copy; nothing for an undefined tensor.
   [[nodiscard]] Buffer copy(const TensorSpec& tensor) { return temporary(tensor.bytes()); }
   [[nodiscard]] Buffer copy_if(bool needed, const TensorSpec& tensor) {
@@ -73,6 +75,10 @@ class Sketch {
   void outputs();
   // Turns a temporary into a result.
   void output(std::size_t index, TensorSpec tensor, Buffer buffer);
+  // Allocates a result if the op's output mask asks for it.
+  void output_if(bool wanted, std::size_t index, TensorSpec tensor) {
+    output(index, wanted ? std::move(tensor) : TensorSpec{});
+  }
   // A result that takes no new memory.
   void result(std::size_t index, Value value);
   // For an op that returns nothing.
@@ -88,6 +94,7 @@ class Sketch {
   const OpCall& call_;
   const Target& target_;
   InferResults infer_;
+  bool first_call_;
   std::optional<Value::List> inferred_;
   Footprint footprint_;
   int blocks_ = 0;

@@ -52,8 +52,9 @@ TensorSpec TensorSpec::contiguous(DType dtype, Dims sizes) {
   return dense(dtype, std::move(sizes), order);
 }
 
-TensorSpec TensorSpec::channels_last(DType dtype, Dims sizes) {
-  const Dims order = channels_last_order(sizes.size());
+TensorSpec TensorSpec::laid_out(DType dtype, Dims sizes, bool channels_last) {
+  const Dims order =
+      channels_last ? channels_last_order(sizes.size()) : natural_order(sizes.size());
   return dense(dtype, std::move(sizes), order);
 }
 

@@ -33,8 +33,8 @@ struct TensorSpec {
   // Dense on the device, with `order` listing dimensions from outermost to innermost.
   static TensorSpec dense(DType dtype, Dims sizes, std::span<const std::int64_t> order);
   static TensorSpec contiguous(DType dtype, Dims sizes);
-  // Contiguous unless `sizes` has four or five dimensions.
-  static TensorSpec channels_last(DType dtype, Dims sizes);
+  // Channels-last needs four or five dimensions; otherwise it is contiguous.
+  static TensorSpec laid_out(DType dtype, Dims sizes, bool channels_last);
 
   [[nodiscard]] bool defined() const { return place != Place::kUndefined; }
   [[nodiscard]] bool on_device() const { return place == Place::kDevice; }
@@ -63,6 +63,10 @@ struct TensorSpec {
   // What torch.empty_like gives.
   [[nodiscard]] TensorSpec like() const { return like(dtype); }
   [[nodiscard]] TensorSpec like(DType other) const;
+  // The same sizes and dtype, contiguous or channels-last.
+  [[nodiscard]] TensorSpec packed(bool channels_last = false) const {
+    return laid_out(dtype, sizes, channels_last);
+  }
   [[nodiscard]] TensorSpec transposed(std::int64_t first, std::int64_t second) const;
   // "bf16[8,1024]"
   [[nodiscard]] std::string shape_text() const;

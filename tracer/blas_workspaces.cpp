@@ -13,6 +13,8 @@ namespace {
 
 struct Pool {
   std::mutex mutex;
+  std::uint32_t sized_in_session = 0;
+  BlasWorkspaces sizes;
   int handles_made = 0;
   std::vector<int> spare_handles;
   std::map<std::tuple<int, StreamId, bool>, c10::DataPtr> workspaces;
@@ -41,10 +43,21 @@ struct ThreadHandle {
   int id;
 };
 
+// Read at the first call, as PyTorch does, since scripts set CUBLAS_WORKSPACE_CONFIG themselves.
+BlasWorkspaces workspace_sizes() {
+  const std::scoped_lock lock(pool().mutex);
+  if (pool().sized_in_session != session().number) {
+    pool().sizes =
+        make_target(session().target.gpu, torch_version(), process_environment).workspaces;
+    pool().sized_in_session = session().number;
+  }
+  return pool().sizes;
+}
+
 }  // namespace
 
 c10::DataPtr use_blas_workspace(bool lt) {
-  const BlasWorkspaces& sizes = session().target.workspaces;
+  const BlasWorkspaces sizes = workspace_sizes();
   const Bytes bytes = lt ? sizes.lt : sizes.blas;
   const Allocation allocation{
       .bytes = bytes, .upper_bytes = bytes, .category = Category::kWorkspace};

@@ -37,12 +37,6 @@ Overrides& overrides() {
 
 }  // namespace
 
-std::optional<c10::OperatorHandle> find_op(std::string_view name) {
-  const std::size_t dot = name.find('.');
-  const std::string overload(dot == std::string_view::npos ? "" : name.substr(dot + 1));
-  return c10::Dispatcher::singleton().findSchema({std::string(name.substr(0, dot)), overload});
-}
-
 void override_kernel(const c10::OperatorHandle& op, c10::DispatchKey key, BoxedKernel kernel) {
   SilentWarnings silent;
   const c10::WarningUtils::WarningHandlerGuard guard(&silent);

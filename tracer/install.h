@@ -5,6 +5,8 @@
 #include <functional>
 #include <string_view>
 
+#include "ops/probe/torch_values.h"
+
 // The parts of the takeover, each done once by start().
 namespace memplan::tracer {
 
@@ -20,9 +22,6 @@ void install_custom_op_watch();
 
 using BoxedKernel =
     std::function<void(const c10::OperatorHandle&, c10::DispatchKeySet, c10::Stack*)>;
-
-// "aten::add.Tensor"; empty if this torch has no such op.
-std::optional<c10::OperatorHandle> find_op(std::string_view name);
 
 // Replaces an op's kernel for good.
 void override_kernel(const c10::OperatorHandle& op, c10::DispatchKey key, BoxedKernel kernel);

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "core/trace.h"
+#include "ops/footprint_model.h"
 #include "ops/probe/torch_values.h"
 
 namespace memplan::tracer {
@@ -29,6 +30,7 @@ struct OpTraits {
   // Replaces the arguments on the stack.
   void give(c10::Stack& stack, c10::Stack results) const;
 
+  [[nodiscard]] OpKind kind() const { return {elementwise, !returned.empty() && returned[0] >= 0}; }
   [[nodiscard]] MathFlags flags() const;
   [[nodiscard]] OpCall describe(Arguments arguments) const;
   // Equal for two calls exactly when describe() is, and much cheaper.

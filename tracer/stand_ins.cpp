@@ -19,7 +19,7 @@ constexpr Bytes kMaxHostInference = kGiB;
 c10::IValue substituted(const c10::IValue& value, c10::Device device,
                         const Substitute& substitute) {
   if (value.isTensor()) return value.toTensor().defined() ? substitute(value.toTensor()) : value;
-  if (value.isDevice() && value.toDevice().is_cuda()) return device;
+  if (value.isDevice() && !value.toDevice().is_cpu()) return device;
   if (!value.isTensorList() && !value.isOptionalTensorList()) return value;
   c10::impl::GenericList items(value.toList().elementType());
   for (const c10::IValue& item : value.toListRef())
@@ -46,7 +46,7 @@ Value::List infer_on_host(const OpTraits& op, Arguments arguments) {
     refuse(op.name + " has no shape rule: give it one with torch.library.register_fake");
   }
   const c10::Stack results = call_with(op, arguments, c10::kCPU, [](const at::Tensor& t) {
-    return t.is_cuda() ? host_zeros(t.scalar_type(), t.sizes(), t.strides()) : t;
+    return t.is_cpu() ? t : host_zeros(t.scalar_type(), t.sizes(), t.strides());
   });
   recorder().assume_of("These ops have no shape rule, so their CPU kernels gave the shapes",
                        op.name);
@@ -103,7 +103,7 @@ Value::List infer_results(const OpTraits& op, Arguments arguments) {
   if (!has_shape_function(op)) return infer_on_host(op, arguments);
   try {
     const c10::Stack results = call_with(op, arguments, c10::kMeta, [](const at::Tensor& t) {
-      return t.is_cuda() ? meta_like(t) : t;
+      return t.is_cpu() ? t : meta_like(t);
     });
     return describe_results(op, results, false);
   } catch (const c10::NotImplementedError&) {
@@ -115,6 +115,25 @@ Value::List infer_results(const OpTraits& op, Arguments arguments) {
            std::string(cause.substr(0, cause.find('\n'))) +
            "): give it one with torch.library.register_fake");
   }
+}
+
+OpCost model_call(const OpCall& call, const Target& target) {
+  const OpTraits op(op_of(call));
+  c10::Stack arguments;
+  for (std::size_t i = 0; i < call.arguments.size(); ++i) {
+    arguments.push_back(
+        from_value(call.arguments[i], *op.handle.schema().arguments()[i].type(),
+                   [](const TensorSpec& spec) -> at::Tensor {
+                     const c10::ScalarType dtype = to_scalar_type(spec.dtype);
+                     if (spec.on_device())
+                       return at::detail::empty_strided_meta(spec.sizes, spec.strides, dtype);
+                     const at::Tensor host = host_zeros(dtype, spec.sizes, spec.strides);
+                     if (spec.place == Place::kNumber)
+                       host.unsafeGetTensorImpl()->set_wrapped_number(true);
+                     return host;
+                   }));
+  }
+  return model_cost(call, target, [&] { return infer_results(op, arguments); }, op.kind());
 }
 
 }  // namespace memplan::tracer

@@ -5,6 +5,7 @@
 
 #include <functional>
 
+#include "ops/footprint_model.h"
 #include "tracer/op_traits.h"
 
 // Runs an op on other tensors in place of the device's, to learn shapes or values.
@@ -40,5 +41,8 @@ Value::List describe_results(const OpTraits& op, const c10::Stack& results, bool
 
 // From the op's meta kernel or, if it has none, from its CPU kernel run on zeros.
 Value::List infer_results(const OpTraits& op, Arguments arguments);
+
+// The modelled cost of a described call. It needs no takeover.
+OpCost model_call(const OpCall& call, const Target& target);
 
 }  // namespace memplan::tracer

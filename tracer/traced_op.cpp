@@ -168,8 +168,8 @@ std::shared_ptr<TracedOp::Plan> TracedOp::plan_for(Arguments arguments) {
   if (const auto& find = session().options.find_measurement; find && !op.custom)
     cost = find(to_text(call));
   if (!cost) {
-    cost = model_cost(
-        call, session().target, [&] { return infer_results(op, arguments); }, op.elementwise);
+    cost =
+        model_cost(call, session().target, [&] { return infer_results(op, arguments); }, op.kind());
   }
   auto plan = std::make_shared<Plan>(op, std::move(*cost));
   const std::scoped_lock lock(mutex_);
@@ -203,8 +203,7 @@ c10::Stack TracedOp::allocate(Arguments arguments) {
 c10::Stack TracedOp::allocate(Arguments arguments, const Value::List& results) {
   const OpTraits& op = traits();
   enter_op(op.text);
-  Plan plan(op,
-            model_cost(op.describe(arguments), session().target, [&] { return results; }, false));
+  Plan plan(op, model_cost(op.describe(arguments), session().target, [&] { return results; }));
   return run(plan, arguments);
 }
 

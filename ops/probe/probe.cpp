@@ -46,9 +46,6 @@ class Operands {
  public:
   Operands(const OpCall& call, const c10::FunctionSchema& schema, c10::Device device)
       : device_(device) {
-    if (call.arguments.size() != schema.arguments().size()) {
-      throw BadInput("the call of " + call.op + " does not match its schema in this torch");
-    }
     for (std::size_t i = 0; i < call.arguments.size(); ++i) {
       // The tensors of a list overlap, so an optimizer's lists cost one parameter, not a model.
       Bytes largest = 0;
@@ -194,10 +191,7 @@ double time_one_call(const c10::OperatorHandle& op, const OpCall& call, c10::Dev
 }  // namespace
 
 Measurement measure(const OpCall& call, c10::Device device, const BlasWorkspaces& workspaces) {
-  const std::size_t dot = call.op.find('.');
-  const auto op = c10::Dispatcher::singleton().findSchema(
-      {call.op.substr(0, dot), dot == std::string::npos ? "" : call.op.substr(dot + 1)});
-  if (!op) throw BadInput("this torch has no op " + call.op);
+  const c10::OperatorHandle op = op_of(call);
   if (device.is_cuda()) at::globalContext().lazyInitDevice(c10::kCUDA);
 
   const at::AutoDispatchBelowADInplaceOrView no_autograd;
@@ -207,9 +201,9 @@ Measurement measure(const OpCall& call, c10::Device device, const BlasWorkspaces
   const RestoreFlags restore;
   set_flags(call.flags);
   Measurement measurement;
-  measurement.first = observe(*op, call, device, workspaces);
-  measurement.steady = observe(*op, call, device, workspaces);
-  measurement.seconds = time_one_call(*op, call, device);
+  measurement.first = observe(op, call, device, workspaces);
+  measurement.steady = observe(op, call, device, workspaces);
+  measurement.seconds = time_one_call(op, call, device);
   return measurement;
 }
 

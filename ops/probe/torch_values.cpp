@@ -79,6 +79,20 @@ c10::IValue from_value(const Value& value, const c10::Type& type,
   return value.is_none() ? c10::IValue() : value.number();
 }
 
+std::optional<c10::OperatorHandle> find_op(std::string_view name) {
+  const std::size_t dot = name.find('.');
+  const std::string overload(dot == std::string_view::npos ? "" : name.substr(dot + 1));
+  return c10::Dispatcher::singleton().findSchema({std::string(name.substr(0, dot)), overload});
+}
+
+c10::OperatorHandle op_of(const OpCall& call) {
+  const auto op = find_op(call.op);
+  if (!op || op->schema().arguments().size() != call.arguments.size()) {
+    throw BadInput("this torch has no op " + call.op + " that takes those arguments");
+  }
+  return *op;
+}
+
 std::vector<int> returned_arguments(const c10::FunctionSchema& schema) {
   std::vector<int> indices;
   for (const c10::Argument& result : schema.returns()) {

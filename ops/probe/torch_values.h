@@ -1,7 +1,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
-#include <ATen/core/function_schema.h>
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/core/ivalue.h>
 
 #include "ops/op_call.h"
@@ -34,6 +34,11 @@ c10::Storage make_storage(Bytes bytes, c10::Allocator* allocator);
 // The inverse of to_value for a schema's `type`. `make_tensor` gives each defined tensor.
 c10::IValue from_value(const Value& value, const c10::Type& type,
                        const std::function<at::Tensor(const TensorSpec&)>& make_tensor);
+
+// "aten::add.Tensor"; empty if this torch has no such op.
+std::optional<c10::OperatorHandle> find_op(std::string_view name);
+// Throws BadInput unless this torch has the op, with that many arguments.
+c10::OperatorHandle op_of(const OpCall& call);
 
 // For each result, the argument that the schema says it is, or -1.
 std::vector<int> returned_arguments(const c10::FunctionSchema& schema);

@@ -7,6 +7,7 @@ namespace {
 void returns_first_argument(Sketch& s) {
   TensorSpec self = s.tensor(0);
   self.argument = 0;
+  self.offset = 0;
   s.result(0, {std::move(self)});
 }
 
@@ -56,6 +57,37 @@ void foreach_norm(Sketch& s) {
   s.outputs();
 }
 
+// Several dimensions are rolled one at a time, each from the last result.
+void roll(Sketch& s) {
+  const TensorSpec& input = s.tensor(0);
+  const std::size_t passes = std::max<std::size_t>(s.argument(2).list().size(), 1);
+  std::vector<Buffer> results;
+  for (std::size_t pass = 0; pass < passes; ++pass) {
+    const Buffer packed = pass == 0 ? s.contiguous(input) : Buffer();
+    results.push_back(s.copy(input));
+  }
+  s.output(0, input.packed(), std::move(results.back()));
+  while (!results.empty()) results.pop_back();
+}
+
+void bernoulli_from_tensor(Sketch& s) {
+  returns_first_argument(s);
+  const TensorSpec& chance = s.tensor(1);
+  const DType wanted = s.tensor(0).dtype == DType::kF64 ? DType::kF64 : DType::kF32;
+  if (chance.dtype != wanted) s.scratch(chance.like(wanted).bytes());
+}
+
+// Only the CPU kernel fills the second result.
+void log_sigmoid(Sketch& s) {
+  s.output(0, s.tensor(0).packed());
+  s.output(1, TensorSpec::contiguous(s.tensor(0).dtype, {0}));
+}
+
+void power_of_number(Sketch& s) {
+  s.outputs();
+  s.scratch(8);
+}
+
 }  // namespace
 
 void foreach_elementwise(Sketch& s) {
@@ -76,8 +108,71 @@ void add_elementwise(Table& table) {
       {"_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_", "_assert_async",
        "_amp_foreach_non_finite_check_and_unscale_"},
       [](Sketch& s) { s.no_results(); });
+  add(table, {"roll"}, roll);
+  add(table, {"log_sigmoid_forward"}, log_sigmoid);
+  add(table, {"bernoulli_.Tensor"}, bernoulli_from_tensor);
+  add(table, {"pow.Scalar"}, power_of_number);
+  // Elementwise or plain copies, though PyTorch does not tag them so.
   add(table,
-      {"empty", "empty_strided", "arange", "linspace", "eye", "masked_fill_", "tril", "triu"},
+      {"empty",
+       "empty_strided",
+       "arange",
+       "linspace",
+       "logspace",
+       "eye",
+       "tril",
+       "triu",
+       "tril_",
+       "triu_",
+       "tril_indices",
+       "triu_indices",
+       "cat",
+       "flip",
+       "masked_fill_",
+       "where",
+       "complex",
+       "polar",
+       "floor_divide",
+       "rsub",
+       "channel_shuffle",
+       "linalg_cross",
+       "native_dropout_backward",
+       "_prelu_kernel",
+       "_prelu_kernel_backward",
+       "glu",
+       "glu_backward",
+       "gelu",
+       "gelu_",
+       "gelu_backward",
+       "elu",
+       "elu_",
+       "elu_backward",
+       "hardshrink",
+       "hardshrink_backward",
+       "hardsigmoid",
+       "hardsigmoid_",
+       "hardsigmoid_backward",
+       "hardswish",
+       "hardswish_",
+       "hardswish_backward",
+       "hardtanh",
+       "hardtanh_",
+       "hardtanh_backward",
+       "leaky_relu",
+       "leaky_relu_",
+       "leaky_relu_backward",
+
+       "log_sigmoid_backward",
+       "mish",
+       "mish_",
+       "mish_backward",
+       "softplus",
+       "softplus_backward",
+       "softshrink",
+       "softshrink_backward",
+       "threshold",
+       "threshold_",
+       "threshold_backward"},
       results_only);
 }
 

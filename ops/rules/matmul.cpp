@@ -23,7 +23,7 @@ void gemm(Sketch& s, const TensorSpec& left, const TensorSpec& right, const Tens
   const auto prepare = [&](const TensorSpec& t) {
     return s.copy_if(!is_blas_matrix(t) && !(t.rank() == 2 && t.is_dense()), t);
   };
-  const bool swapped = is_row_major(result);
+  const bool swapped = is_row_major(result) && (result.rank() == 2 || result.size(-1) > 1);
   const Buffer staged_result = prepare(result);
   Buffer first = prepare(swapped ? right : left);
   Buffer second = prepare(swapped ? left : right);
@@ -55,12 +55,74 @@ void baddbmm(Sketch& s) {
   gemm(s, s.tensor(1), s.tensor(2), s.inferred(0), false);
 }
 
+// One matrix product for each item of the batch, into the same result.
+void addbmm(Sketch& s) {
+  s.outputs();
+  const auto item_of = [](TensorSpec batch) {
+    batch.sizes.erase(batch.sizes.begin());
+    batch.strides.erase(batch.strides.begin());
+    return batch;
+  };
+  for (std::int64_t i = 0; i < s.tensor(1).size(0); ++i) {
+    gemm(s, item_of(s.tensor(1)), item_of(s.tensor(2)), s.inferred(0), false);
+  }
+}
+
+void addmv(Sketch& s) {
+  s.outputs();
+  const TensorSpec& matrix = s.tensor(1);
+  const TensorSpec& vector = s.tensor(2);
+  if (matrix.numel() == 0) return;
+  const Buffer packed_vector = s.copy_if(vector.stride(0) == 0 && vector.numel() > 1, vector);
+  const Buffer packed_matrix =
+      s.copy_if(!is_blas_matrix(matrix) && !matrix.is_contiguous(), matrix);
+  s.step(StepKind::kBlas);
+}
+
+void dot(Sketch& s) {
+  s.output(0, TensorSpec::contiguous(s.tensor(0).dtype, {}));
+  s.step(StepKind::kBlas);
+}
+
+void scaled_mm(Sketch& s) {
+  s.outputs();
+  s.step(StepKind::kBlas);
+  s.step(StepKind::kBlasLt);
+}
+
+void grouped_mm(Sketch& s) {
+  const TensorSpec& left = s.tensor(0);
+  const TensorSpec& right = s.tensor(1);
+  const std::int64_t groups = s.tensor(2).defined() ? s.tensor(2).numel() : left.size(0);
+  const std::int64_t columns = right.size(-1);
+  Dims padded{left.size(-2), round_up(columns, 16 / item_bytes(left.dtype))};
+  if (left.rank() == right.rank()) padded.insert(padded.begin(), groups);
+  TensorSpec result = TensorSpec::contiguous(left.dtype, padded);
+  result.sizes.back() = columns;
+  s.output(0, result);
+
+  const GpuProfile& gpu = s.target().gpu;
+  if (left.dtype != DType::kBF16 || (gpu.major != 9 && gpu.major != 10)) {
+    s.step(StepKind::kBlas);
+    return;
+  }
+  // Each group's shape, pointers and strides; then a tensor map for each multiprocessor.
+  const Buffer problems = s.temporary(36 * groups + 24 * round_up(groups, 2));
+  s.scratch(Bytes{512} * gpu.multiprocessors);
+}
+
 }  // namespace
 
 void add_matmul(Table& table) {
   add(table, {"mm", "bmm"}, mm);
   add(table, {"addmm", "addmm_", "_addmm_activation"}, addmm);
   add(table, {"baddbmm", "baddbmm_"}, baddbmm);
+  add(table, {"addbmm", "addbmm_"}, addbmm);
+  add(table, {"addmv", "addmv_"}, addmv);
+  add(table, {"dot", "vdot"}, dot);
+  add(table, {"_scaled_mm", "_scaled_mm_v2"}, scaled_mm);
+  add(table, {"_grouped_mm"}, grouped_mm);
+  add(table, {"addr"}, results_only);
 }
 
 }  // namespace memplan::rules

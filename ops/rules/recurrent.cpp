@@ -5,6 +5,7 @@ namespace memplan::rules {
 namespace {
 
 constexpr std::int64_t kLstm = 2;
+constexpr std::int64_t kGru = 3;
 
 // The arguments from `mode` on stand in the same order in the forward and the backward op.
 struct Network {
@@ -16,10 +17,11 @@ struct Network {
         layers(s.argument(first + 3).integer()),
         packed(!s.argument(first + 8).list().empty()),
         batch_first(s.argument(first + 4).flag() && !packed),
+        dropout(s.argument(first + 5).flag()),
         training(s.argument(first + 6).flag()),
         directions(s.argument(first + 7).flag() ? 2 : 1) {}
 
-  [[nodiscard]] std::int64_t gates() const { return mode == kLstm ? 4 : mode == 3 ? 3 : 1; }
+  [[nodiscard]] std::int64_t gates() const { return mode == kLstm ? 4 : mode == kGru ? 3 : 1; }
   [[nodiscard]] std::int64_t width() const { return projection > 0 ? projection : hidden; }
   [[nodiscard]] std::int64_t tokens() const { return input.numel() / input.size(-1); }
 
@@ -49,22 +51,28 @@ struct Network {
   std::int64_t layers;
   bool packed;
   bool batch_first;
+  bool dropout;
   bool training;
   std::int64_t directions;
 };
 
 Buffer workspace(Sketch& s, const Network& net) {
-  const Bytes bytes = net.tokens() * net.hidden * net.directions * 8 * item_bytes(net.input.dtype);
-  return s.estimate(bytes, 2 * bytes);
+  // The gates of one layer, copies of its input and output, the weights, and cuBLAS's share.
+  const Bytes column = net.tokens() * item_bytes(net.input.dtype);
+  const std::int64_t features = net.input.size(-1) + net.hidden * net.directions;
+  const Bytes bytes = column * (net.gates() * net.hidden * net.directions + features) +
+                      net.flat_weights().bytes() + (net.layers * net.directions + 1) * 8 * kMiB;
+  // Narrow networks split their weight gradients over tokens, at up to 16 KiB a token.
+  return s.estimate(bytes, 2 * bytes + net.tokens() * net.directions * 16 * kKiB);
 }
 
 Bytes reserve_bytes(const Network& net) {
   const Bytes plane = net.tokens() * net.hidden * net.directions * item_bytes(net.input.dtype);
-  return plane * (6 * net.layers - 1) + 256;
-}
-
-TensorSpec state_like(const TensorSpec& state) {
-  return TensorSpec::contiguous(state.dtype, state.sizes);
+  const std::int64_t planes = net.mode == kLstm ? 6 : net.mode == kGru ? 7 : 2;
+  const Bytes masks = net.dropout ? (net.layers - 1) * plane / item_bytes(net.input.dtype) : 0;
+  // The gates of every layer, then the outputs of all but the last, then the dropout masks.
+  return round_up(plane * (planes - 1) * net.layers, 32) + round_up(plane * (net.layers - 1), 32) +
+         round_up(masks, 32) + 256;
 }
 
 void forward(Sketch& s) {
@@ -78,9 +86,9 @@ void forward(Sketch& s) {
   }
   const Buffer input = s.contiguous(net.time_major(net.input));
   s.output(0, net.sequence(net.directions * net.width()));
-  s.output(1, state_like(s.tensor(4)));
-  s.output(2, net.mode == kLstm ? state_like(s.tensor(5))
-                                : TensorSpec::contiguous(net.input.dtype, {0}));
+  s.output(1, s.tensor(4).packed());
+  s.output(2,
+           net.mode == kLstm ? s.tensor(5).packed() : TensorSpec::contiguous(net.input.dtype, {0}));
   const Buffer scratch = workspace(s, net);
   s.output(3, TensorSpec::contiguous(DType::kU8, {net.training ? reserve_bytes(net) : 0}));
 }
@@ -94,8 +102,8 @@ void backward(Sketch& s) {
     const Buffer input = s.contiguous(net.time_major(net.input));
     const Buffer gradient = s.contiguous(net.time_major(s.tensor(s.tensor(7).defined() ? 7 : 6)));
     s.output(0, net.sequence(net.input.size(-1)));
-    s.output(1, state_like(s.tensor(4)));
-    if (net.mode == kLstm) s.output(2, state_like(s.tensor(5)));
+    s.output(1, s.tensor(4).packed());
+    if (net.mode == kLstm) s.output(2, s.tensor(5).packed());
     workspace(s, net).reset();
   }
   Value::List gradients;
@@ -105,7 +113,7 @@ void backward(Sketch& s) {
     workspace(s, net).reset();
     for (const Value& weight : s.argument(1).list()) {
       view.sizes = weight.tensor().sizes;
-      view.strides = state_like(view).strides;
+      view.strides = view.packed().strides;
       gradients.push_back({view});
       view.offset += view.numel();
     }
@@ -114,7 +122,7 @@ void backward(Sketch& s) {
 }
 
 void dropout_state(Sketch& s) {
-  s.output(0, TensorSpec::contiguous(DType::kU8, {s.target().gpu.multiprocessors * 24576}));
+  s.output(0, TensorSpec::contiguous(DType::kU8, {s.target().gpu.multiprocessors * Bytes{49152}}));
 }
 
 }  // namespace

@@ -14,6 +14,9 @@ struct Accumulation {
 // Acts out the scratch of reducing `input` over `dims`; all of them if empty.
 void reduce_kernel(Sketch& s, const TensorSpec& input, const Dims& dims, Accumulation accumulation);
 
+// Of a running mean and variance.
+inline constexpr Accumulation kWelford{16, 2, false};
+
 // The scratch of input.sum(dims), in its own dtype.
 void sum_kernel(Sketch& s, const TensorSpec& input, const Dims& dims);
 

@@ -20,17 +20,45 @@ inline void add(Table& table, std::initializer_list<std::string_view> ops, Rule 
 void add_attention(Table& table);
 void add_convolution(Table& table);
 void add_elementwise(Table& table);
+void add_indexing(Table& table);
+void add_loss(Table& table);
 void add_matmul(Table& table);
 void add_normalization(Table& table);
 void add_recurrent(Table& table);
 void add_reduction(Table& table);
+void add_resampling(Table& table);
+void add_sorting(Table& table);
 
-inline constexpr std::array kFamilies{add_attention, add_convolution,   add_elementwise,
-                                      add_matmul,    add_normalization, add_recurrent,
-                                      add_reduction};
+inline constexpr std::array kFamilies{
+    add_attention,     add_convolution, add_elementwise, add_indexing,   add_loss,   add_matmul,
+    add_normalization, add_recurrent,   add_reduction,   add_resampling, add_sorting};
 
 // Allocates the results and nothing else.
 inline void results_only(Sketch& s) { s.outputs(); }
+
+// Holds contiguous copies of these arguments, and frees them in reverse.
+class Packed {
+ public:
+  Packed(Sketch& s, std::initializer_list<std::size_t> arguments, bool channels_last = false) {
+    for (const std::size_t index : arguments)
+      copies_.push_back(s.contiguous(s.tensor(index), channels_last));
+  }
+  Packed(const Packed&) = delete;
+  Packed& operator=(const Packed&) = delete;
+  ~Packed() {
+    while (!copies_.empty()) copies_.pop_back();
+  }
+
+ private:
+  std::vector<Buffer> copies_;
+};
+
+template <std::size_t... arguments>
+void results_then_packed(Sketch& s) {
+  s.outputs();
+  const Packed packed(s, {arguments...});
+}
+
 // For a case that no rule covers.
 void unknown_temporaries(Sketch& s);
 void foreach_elementwise(Sketch& s);

@@ -57,6 +57,7 @@ class Worker:
                 env={**os.environ, **environment},
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
+                stdout=subprocess.DEVNULL if quiet else None,
                 stderr=subprocess.DEVNULL if quiet else None,
             )
         self.channel = Channel(ours)

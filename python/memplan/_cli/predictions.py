@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from memplan import _core
+from memplan._calibration import calibrate
 from memplan._cli import options
 from memplan._files import check_writable, read_limited
 from memplan._predict import build_report
@@ -48,6 +50,7 @@ def trace(
     routing: options.Routing = "balanced",
     json: options.Json = None,
     save_trace: options.SaveTrace = None,
+    measure: Annotated[bool, typer.Option("--measure", help="Measure uncached ops on the local GPU first.")] = False,
 ) -> None:
     """Run a training script with no GPU, and say whether it fits and why.
 
@@ -55,7 +58,8 @@ def trace(
     """
     settings = Settings.parse(gpu, budget, allocator, steps, routing)
     _check_outputs(script, json, save_trace)
-    report = trace_script(script, arguments or [], settings, options.tell).report(settings)
+    run = functools.partial(trace_script, script, arguments or [], settings, options.tell)
+    report = (calibrate(run, settings.gpu, options.tell) if measure else run()).report(settings)
     if save_trace:
         report.save_trace(save_trace)
     _conclude(report, json)

@@ -14,6 +14,7 @@ from typing import NoReturn
 
 from memplan import _core
 from memplan._build_check import check_torch
+from memplan._cache import Cache, Measurement
 from memplan._files import printable
 from memplan._job import Job
 from memplan._settings import Settings, allocator_from
@@ -66,6 +67,7 @@ class Session:
         self._process = os.getpid()
         self._overlay = Overlay(job.diverted, job.made_folders)
         self._unmeasured: list[str] = []
+        self._measured: dict[str, Measurement] = {}
 
     def run(self, program: Callable[[Session], None], traceback_in_error: bool = False) -> NoReturn:
         try:
@@ -93,6 +95,7 @@ class Session:
         from memplan._worker.training import Training
 
         _tracer.start(self._settings.gpu, self._settings.routing == "worst", self._find_measurement)
+        self._read_cache()
         cuda_memory.install(_core.find_gpu(self._settings.gpu), self._allocator)
         self.training = Training(self._settings.steps, self._count_step, self._stop_early)
         self._progress = os.open(self._job.progress, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
@@ -100,7 +103,26 @@ class Session:
         overlay_calls.install(self._overlay)
         checkpoints.install(self._overlay)
 
+    def _read_cache(self) -> None:
+        from memplan import _tracer
+
+        gpu = _core.find_gpu(self._settings.gpu)
+        try:
+            cache = Cache()
+            if platform := cache.platform_for(gpu):
+                self._measured = cache.read(platform)
+                _tracer.assume(f"Measured footprints are those cached for {printable(str(platform))}.")
+        except MemplanError as error:
+            _tracer.assume(f"No measurement was used: {printable(str(error))}.")
+        if gpu.major != 9 or not _core.BUILT_FOR_TORCH.startswith("2.11."):
+            _tracer.assume(
+                "The rules for kernels' temporaries were checked on Hopper GPUs under torch 2.11, and are taken to "
+                "hold here too; `memplan calibrate` measures them."
+            )
+
     def _find_measurement(self, call: str) -> tuple[str, str] | None:
+        if found := self._measured.get(call):
+            return found.first, found.steady
         self._unmeasured.append(call)
         return None
 

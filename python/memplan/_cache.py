@@ -1,0 +1,139 @@
+"""Measured footprints, kept in SQLite in the user's cache folder."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import sqlite3
+import sys
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import TypeVar
+
+from memplan import _core
+from memplan.errors import BadInput, MemplanError
+
+FORMAT = 1
+_WAIT_SECONDS = 60
+_DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+_SCHEMA = """
+CREATE TABLE IF NOT EXISTS measurements (
+    gpu TEXT NOT NULL, torch TEXT NOT NULL, cuda TEXT NOT NULL, cudnn TEXT NOT NULL,
+    call TEXT NOT NULL, first TEXT NOT NULL, steady TEXT NOT NULL, seconds REAL NOT NULL,
+    PRIMARY KEY (gpu, torch, cuda, cudnn, call)
+)"""
+_ON_PLATFORM = "gpu = ? AND torch = ? AND cuda = ? AND cudnn = ?"
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True)
+class Platform:
+    """What a measurement holds for. A CPU build of torch has empty `cuda` and `cudnn`."""
+
+    gpu: str  # as CUDA names it
+    torch: str
+    cuda: str
+    cudnn: str
+
+    @staticmethod
+    def of_this_torch(gpu: str) -> Platform:
+        import torch
+
+        cudnn = getattr(torch._C, "_cudnn", None)
+        return Platform(
+            gpu,
+            torch.__version__.partition("+")[0],
+            torch.version.cuda or "",
+            str(cudnn.getVersionInt() if cudnn else ""),
+        )
+
+    def __str__(self) -> str:
+        return f"{self.gpu}, torch {self.torch}, CUDA {self.cuda or 'none'}, cuDNN {self.cudnn or 'none'}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Measurement:
+    first: str
+    steady: str
+    seconds: float
+
+
+def cache_folder() -> Path:
+    if folder := os.environ.get("MEMPLAN_CACHE_DIR"):
+        return Path(folder)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "memplan")
+
+
+class Cache:
+    """Each operation is one transaction on its own connection, so processes and forks can share the file."""
+
+    def __init__(self) -> None:
+        self.path = cache_folder().absolute() / "footprints.sqlite"
+
+    def _attempt(self, action: Callable[[sqlite3.Connection], T], writes: bool) -> T:
+        if writes:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+        source = self.path if writes or self.path.exists() else ":memory:"
+        with contextlib.closing(sqlite3.connect(source, _WAIT_SECONDS, isolation_level=None)) as database:
+            database.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
+            version = database.execute("PRAGMA user_version").fetchone()[0]
+            if version > FORMAT:
+                raise BadInput(f"{self.path} has format {version}, from a newer release: upgrade memplan")
+            if version == 0 and writes:
+                database.execute(_SCHEMA)
+                database.execute(f"PRAGMA user_version = {FORMAT}")
+            elif version == 0:
+                database.execute(_SCHEMA.replace("TABLE", "TEMP TABLE"))
+            result = action(database)
+            database.execute("COMMIT")
+            return result
+
+    def _run(self, action: Callable[[sqlite3.Connection], T], writes: bool = False) -> T:
+        try:
+            try:
+                return self._attempt(action, writes)
+            except sqlite3.DatabaseError as error:
+                if getattr(error, "sqlite_errorcode", 0) & 0xFF not in _DAMAGED:
+                    raise
+            self._set_aside()
+            return self._attempt(action, writes)
+        except (sqlite3.Error, OSError) as error:
+            raise MemplanError(f"cannot use the cache {self.path}: {error}. MEMPLAN_CACHE_DIR names another") from error
+
+    def _set_aside(self) -> None:
+        aside = self.path.with_name(f"{self.path.name}.damaged-{time.time_ns()}")
+        # Another process may have been quicker.
+        with contextlib.suppress(FileNotFoundError):
+            self.path.rename(aside)
+            print(f"memplan: the cache was damaged, and is set aside as {aside}", file=sys.stderr)
+
+    def platforms(self) -> dict[Platform, int]:
+        """How many measurements each has, most first."""
+        query = "SELECT gpu, torch, cuda, cudnn, COUNT(*) FROM measurements GROUP BY 1, 2, 3, 4 ORDER BY 5 DESC"
+        return {Platform(*row[:4]): row[4] for row in self._run(lambda database: database.execute(query).fetchall())}
+
+    def read(self, platform: Platform) -> dict[str, Measurement]:
+        query = f"SELECT call, first, steady, seconds FROM measurements WHERE {_ON_PLATFORM} ORDER BY call"
+        rows = self._run(lambda database: database.execute(query, dataclasses.astuple(platform)).fetchall())
+        return {row[0]: Measurement(*row[1:]) for row in rows}
+
+    def store(self, entries: Iterable[tuple[Platform, str, Measurement]]) -> None:
+        rows = [
+            (*dataclasses.astuple(platform), call, *dataclasses.astuple(found)) for platform, call, found in entries
+        ]
+        insert = "INSERT OR REPLACE INTO measurements VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
+        self._run(lambda database: database.executemany(insert, rows), writes=True)
+
+    def clear(self) -> int:
+        return self._run(lambda database: database.execute("DELETE FROM measurements").rowcount, writes=True)
+
+    def platform_for(self, gpu: _core.GpuProfile) -> Platform | None:
+        """The measurements that hold for this torch on `gpu`. A CPU build takes any CUDA build's of its release."""
+        wanted = Platform.of_this_torch(gpu.device_name)
+        for platform in self.platforms():
+            if (platform if wanted.cuda else dataclasses.replace(platform, cuda="", cudnn="")) == wanted:
+                return platform
+        return None

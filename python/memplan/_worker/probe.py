@@ -1,0 +1,50 @@
+"""The worker that measures ops on a real device."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from typing import Any
+
+import torch
+
+from memplan._build_check import check_torch
+from memplan._cache import Platform
+from memplan._process import Channel
+from memplan.errors import MemplanError, Unsupported
+
+_MAX_IDLE_BYTES = 1 << 30
+
+
+def _platform(device: str) -> Platform:
+    check_torch()
+    if device == "cpu":
+        return Platform.of_this_torch("cpu")
+    if not torch.cuda.is_available():
+        raise Unsupported(f"measuring needs a GPU, and torch {torch.__version__} finds none")
+    return Platform.of_this_torch(torch.cuda.get_device_name())
+
+
+def _measure(call: str, device: str) -> dict[str, Any]:
+    from memplan import _tracer
+
+    on_gpu = device != "cpu"
+    try:
+        return {"measured": _tracer.measure(call, device, torch.cuda.get_device_capability()[0] if on_gpu else 0)}
+    except Exception as error:
+        return {"error": str(error).partition("\n")[0]}
+    finally:
+        # After a failed assertion on the device this raises, and the worker is replaced.
+        if on_gpu and torch.cuda.synchronize() is None and torch.cuda.memory_reserved() > _MAX_IDLE_BYTES:
+            torch.cuda.empty_cache()
+
+
+def main(channel: Channel, device: str) -> None:
+    try:
+        channel.send({"platform": dataclasses.asdict(_platform(device))})
+    except MemplanError as error:
+        channel.send({"error": str(error)})
+        return
+    with contextlib.suppress(EOFError):
+        while True:
+            channel.send(_measure(channel.receive(), device))
