@@ -6,5 +6,6 @@ PYBIND11_MODULE(_core, module) {
   bindings::translate_errors();
   bindings::bind_trace(module);
   bindings::bind_ops(module);
+  bindings::bind_allocator(module);
   bindings::bind_prediction(module);
 }

@@ -17,7 +17,6 @@ void bind_ops(py::module_& module) {
       .def_readonly("context_margin", &GpuProfile::context_margin)
       .def_readonly("measured", &GpuProfile::measured);
   module.def("find_gpu", find_gpu);
-  module.def("known_gpus", [] { return std::vector(known_gpus().begin(), known_gpus().end()); });
   module.def("check_call", [](const std::string& text) { parse_op_call(text); });
   module.def("check_footprint", [](const std::string& text) { parse_footprint(text); });
 }

@@ -12,6 +12,7 @@ namespace py = pybind11;
 void bind_trace(py::module_& module);
 void bind_prediction(py::module_& module);
 void bind_ops(py::module_& module);
+void bind_allocator(py::module_& module);
 
 void bind_recording(py::module_& module);
 void bind_source_lines(py::module_& module);

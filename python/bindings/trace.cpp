@@ -28,7 +28,6 @@ py::list device_events(const Trace& trace) {
 }  // namespace
 
 void bind_trace(py::module_& module) {
-  module.attr("TRACE_MAGIC") = py::bytes(kTraceMagic);
   py::class_<Trace>(module, "Trace")
       .def_static("decode",
                   [](const py::bytes& data) { return decode_trace(std::string_view(data)); })

@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import os
 import posix
+import re
 import shutil
 import stat
 import sys
@@ -19,6 +20,7 @@ _SAVING_FUNCTIONS = {
     "save_pretrained", "save_checkpoint", "_save_checkpoint", "save_model", "save_state", "_save_state_dict",
 }  # fmt: skip
 _MAX_LINKS = 40
+_DESCRIPTOR = re.compile(r"/proc/self/fd/\d+")
 
 
 def _mode(path: str) -> int:
@@ -73,7 +75,11 @@ class Overlay:
 
     def _walk(self, path: str, follow: bool) -> tuple[str, str]:
         """A path's slot, and the real entry that stands in it."""
-        pending, visited, links = path.split("/")[::-1], [("/", "/")], 0
+        start = "/"
+        # An open descriptor already stands for a real entry, whatever has moved above it.
+        if (opened := _DESCRIPTOR.match(path)) and _mode(opened[0]) and _mode(real := posix.readlink(opened[0])):
+            start, path = real, path[opened.end() :]
+        pending, visited, links = path.split("/")[::-1], [(start, start)], 0
         while pending:
             name = pending.pop()
             if name == ".." and len(visited) > 1:
@@ -159,7 +165,11 @@ class Overlay:
     def make_folder(self, path: str, mode: int) -> None:
         slot, entry = self._walk(path, follow=False)
         posix.mkdir(self._fresh(slot) if entry == self._missing else entry, mode)
-        if entry != self._missing and not self._is_unguarded(entry):
+        if entry != self._missing:
+            self._note_folder(entry)
+
+    def _note_folder(self, entry: str) -> None:
+        if not self._is_unguarded(entry):
             self._created.add(entry)
             journal = posix.open(self._folder_journal, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
             posix.write(journal, os.fsencode(entry) + b"\0")
@@ -197,9 +207,12 @@ class Overlay:
         if from_slot == to_slot:
             return
         is_ours = from_slot == entry and not self._is_protected(entry)
-        if is_ours and not self.has_changes_in(entry) and not self._needs_diverting(to_slot):
+        untouched = not self.has_changes_in(entry) and not self.has_changes_in(replaced)
+        if stat.S_ISDIR(mode) and any(self.resolve(str(above)) == entry for above in Path(destination).parents):
+            raise OSError(errno.EINVAL, os.strerror(errno.EINVAL), source)
+        if is_ours and untouched and not self._needs_diverting(to_slot):
             posix.rename(entry, to_slot)
-            self._created.add(to_slot)
+            (self._note_folder if stat.S_ISDIR(mode) else self._created.add)(to_slot)
             return
         if _mode(replaced):
             self.remove(destination, is_folder=stat.S_ISDIR(mode))

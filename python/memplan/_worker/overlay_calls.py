@@ -24,7 +24,7 @@ open_files: weakref.WeakSet[IO[Any]] = weakref.WeakSet()
 def absolute(path: Any, dir_fd: int | None = None) -> str:
     """Unlike os.path.abspath, it leaves '..' for the overlay, which knows about links."""
     if isinstance(path, int):
-        return posix.readlink(f"/proc/self/fd/{path}")
+        return f"/proc/self/fd/{path}"
     name = os.fsdecode(path)
     if not name:
         raise FileNotFoundError(2, os.strerror(2), name)
@@ -92,7 +92,8 @@ def _patch_lookups(overlay: Overlay) -> None:
         if overlay.is_empty:
             return False
         folder = overlay.resolve(absolute(path))
-        return overlay.has_changes_in(folder) or folder != os.path.normpath(absolute(path))
+        moved = not isinstance(path, int) and folder != os.path.normpath(absolute(path))
+        return moved or overlay.has_changes_in(folder)
 
     @wrap(os, "listdir")
     def _(original: Function, path: Any = None) -> Any:

@@ -130,7 +130,6 @@ def _patch_backends() -> None:
         replace(module, _init=lambda: True, is_available=lambda: True, version=_tracer.cudnn_version)
     rnn = sys.modules["torch.backends.cudnn.rnn"]
     replace(rnn, get_cudnn_mode=_RNN_MODES.index)
-    replace(cudnn.rnn, get_cudnn_mode=_RNN_MODES.index) if isinstance(cudnn.rnn, types.ModuleType) else None
 
     def usable(backend: int) -> Function:
         def check(call: Any, debug: bool = False) -> bool:

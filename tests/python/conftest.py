@@ -1,0 +1,82 @@
+import dataclasses
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+import torch
+
+ROOT = Path(__file__).parents[2]
+PRELUDE = """\
+import os, sys, torch
+import torch.nn.functional as F
+from torch import nn
+MIB = 1 << 20
+def requested():
+    return torch.cuda.memory_stats()["requested_bytes.all.current"]
+"""
+
+
+def pytest_collection_modifyitems(items):
+    if torch.cuda.is_available():
+        return
+    if os.environ.get("MEMPLAN_REQUIRE_GPU"):
+        raise pytest.UsageError("MEMPLAN_REQUIRE_GPU is set, and torch finds no GPU")
+    for item in items:
+        if "gpu" in item.keywords:
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(autouse=True)
+def own_folders(tmp_path, tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("MEMPLAN_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.chdir(tmp_path)
+
+
+@dataclasses.dataclass
+class Outcome:
+    status: int
+    stdout: str
+    stderr: str
+    report: dict | None
+
+    def assumes(self, text):
+        return any(text in assumption for assumption in self.report["assumptions"])
+
+
+@pytest.fixture
+def memplan_cli(tmp_path_factory):
+    def run(command, *arguments, status=0, json_report=True):
+        output = tmp_path_factory.mktemp("report") / "report.json"
+        options = ["--json", output] if json_report else []
+        call = [sys.executable, "-m", "memplan", command, *options, *arguments]
+        done = subprocess.run(list(map(str, call)), capture_output=True, text=True, timeout=600, check=False)
+        assert done.returncode == status, done.stdout[-1500:] + done.stderr[-4000:]
+        report = json.loads(output.read_text()) if output.exists() else None
+        return Outcome(done.returncode, done.stdout, done.stderr, report)
+
+    return run
+
+
+@pytest.fixture
+def write_script(tmp_path_factory):
+    def write(source):
+        script = tmp_path_factory.mktemp("script") / "train.py"
+        script.write_text(PRELUDE + textwrap.dedent(source))
+        return script
+
+    return write
+
+
+@pytest.fixture
+def trace(memplan_cli, write_script):
+    """Traces a script. Its own asserts count: one that fails ends the trace with status 2."""
+
+    def run(source, *options, status=0, gpu="h100", arguments=()):
+        return memplan_cli("trace", "--gpu", gpu, *options, write_script(source), *arguments, status=status)
+
+    return run

@@ -1,0 +1,64 @@
+"""Kernels that are not ATen's never run on a traced tensor."""
+
+import importlib.util
+
+import pytest
+
+CUSTOM_OP = """
+    @torch.library.custom_op("demo::double", mutates_args=(), device_types="cuda")
+    def double(x: torch.Tensor) -> torch.Tensor:
+        os.abort()
+"""
+
+
+def test_custom_op_uses_its_shape_rule(trace):
+    outcome = trace(f"""{CUSTOM_OP}
+    double.register_fake(lambda x: x.new_empty(2 * len(x)))
+    library = torch.library.Library("demo", "FRAGMENT")
+    library.define("late(Tensor x) -> Tensor")
+    torch.ops.demo.late.default
+    library.impl("late", lambda x: os.abort(), "CUDA")
+    library.impl("late", torch.empty_like, "Meta")
+    x = torch.empty(MIB, device="cuda")
+    kept = double(x), torch.ops.demo.late(x)
+    """)
+    assert outcome.report["peak_requested"] == 16 << 20
+    assert outcome.assumes("opaque") and outcome.assumes("demo::double, demo::late")
+
+
+@pytest.mark.parametrize(
+    ("source", "remedy"),
+    [
+        (CUSTOM_OP + '    double(torch.empty(4, device="cuda"))', "register_fake"),
+        ('import ctypes\nx = torch.empty(4, device="cuda")\nctypes.memset(x.data_ptr(), 0, 4)', "custom_op"),
+        ('torch.empty(4, device="cuda:1")', "use cuda:0"),
+        ("nn.Embedding(9, 9, sparse=True).cuda()(torch.tensor([1]).cuda()).sum().backward()", "sparse=False"),
+        ("torch.cuda.CUDAGraph()", "eagerly"),
+        ('torch.distributed.init_process_group("nccl")', "one process"),
+    ],
+)
+def test_refusals_give_the_remedy(trace, source, remedy):
+    assert remedy in trace(source, status=2).stderr.splitlines()[-1]
+
+
+@pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="this torch brings no Triton")
+def test_triton_kernels_are_opaque(trace):
+    outcome = trace("""
+        import triton, triton.language as tl
+        @triton.autotune([triton.Config({"BLOCK": 64}), triton.Config({"BLOCK": 128})], key=[])
+        @triton.jit
+        def fill(pointer, BLOCK: tl.constexpr):
+            tl.store(pointer + tl.arange(0, BLOCK), 1)
+        fill[(1,)](torch.empty(128, device="cuda"))
+    """)
+    assert outcome.assumes("Triton kernels are opaque") and outcome.assumes("fill")
+
+
+def test_compile_gives_the_eager_figure(trace):
+    source = """
+        model = {}(nn.Sequential(nn.Linear(512, 512), nn.GELU()).cuda())
+        model(torch.randn(64, 512, device="cuda")).sum().backward()
+    """
+    compiled = trace(source.format("torch.compile"))
+    assert compiled.report["peak_allocated"] == trace(source.format("")).report["peak_allocated"]
+    assert compiled.assumes("eager figure")
