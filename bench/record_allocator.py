@@ -31,7 +31,6 @@ SETTINGS = (
     "expandable_segments:True",
     "expandable_segments:True,max_split_size_mb:64",
     "expandable_segments:True,garbage_collection_threshold:0.7,roundup_power2_divisions:2",
-    "backend:cudaMallocAsync",
 )
 
 
@@ -59,12 +58,10 @@ def program(seed: int) -> Iterator[tuple[str, int, int, int]]:
 def record(seed: int, cap: int) -> dict[str, Any]:
     import torch
 
-    native = torch.cuda.get_allocator_backend() == "native"
     total = torch.cuda.mem_get_info()[1]
     if cap:
         torch.cuda.set_per_process_memory_fraction(cap / total)
-    if native:
-        torch.cuda.memory._record_memory_history(context=None)
+    torch.cuda.memory._record_memory_history(context=None)
     streams = [torch.cuda.current_stream(), torch.cuda.Stream(), torch.cuda.Stream()]
     tensors, rows = {}, []
     for action, block, size, stream in program(seed):
@@ -87,7 +84,9 @@ def record(seed: int, cap: int) -> dict[str, Any]:
         else:
             tensors[block].record_stream(streams[stream])
         rows.append([action, block, size, stream, address, torch.cuda.memory_allocated(), torch.cuda.memory_reserved()])
-    history = torch.cuda.memory._snapshot()["device_traces"][0] if native else []
+    if not cap and torch.cuda.memory_stats()["num_alloc_retries"]:
+        sys.exit("the card filled up, so this was not a run without a cap: leave the GPU to this script")
+    history = torch.cuda.memory._snapshot()["device_traces"][0]
     segments = [event["addr"] for event in history if event["action"] == "segment_alloc"]
     return {"cap": int(cap / total * total), "torch": torch.__version__, "segments": segments, "rows": rows}
 
@@ -103,6 +102,6 @@ if __name__ == "__main__":
     if sys.argv[1] == "--one":
         print(json.dumps(record(int(sys.argv[2]), int(sys.argv[3]))))
     else:
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
+        with ThreadPoolExecutor(6) as pool:
             cases = enumerate((settings, cap) for settings in SETTINGS for cap in (0, CAP))
             Path(sys.argv[1]).write_bytes(lzma.compress(json.dumps(list(pool.map(record_apart, cases))).encode()))

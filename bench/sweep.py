@@ -3,7 +3,7 @@
 python bench/sweep.py draw CALLS.xz FAMILY=COUNT... [--first-seed N]
 python bench/sweep.py measure CALLS.xz MEASURED.xz [--probes N] [--seconds N]
 
-MEASURED has one line for each call: the call, its steady footprint, and its first one if that differs, with tabs between.
+Each line of MEASURED holds a call, its steady footprint, and its first one if that differs, with tabs between.
 """
 
 from __future__ import annotations

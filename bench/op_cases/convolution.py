@@ -113,7 +113,7 @@ def _grid(_: Random) -> None:
         (side, inputs, int(inputs * ratio), kernel, stride)
         for side, inputs in maps
         for ratio, kernel, stride in _GRID_LAYERS
-        if 32 <= min(inputs, inputs * ratio) and inputs * ratio <= 2048 and side > 8 * (stride - 1)
+        if min(inputs, inputs * ratio) >= 32 and inputs * ratio <= 2048 and side > 8 * (stride - 1)
     ]
     stems = [(3, 64, 7, 2), (3, 64, 3, 1), (3, 32, 3, 2), (3, 96, 4, 4), (3, 768, 16, 16), (64, 3, 1, 1)]
     layers += [(side, *stem) for side in (32, 224, 256) for stem in stems]

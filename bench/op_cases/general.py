@@ -65,7 +65,9 @@ def reduction(random: Random) -> None:
     dims = random.sample(range(x.dim()), random.randint(1, x.dim()))
     keep = random.random() < 0.5
     cases = [
-        *[lambda: x.sum(dims, keep), lambda: x.mean(dims, keep), lambda: torch.linalg.vector_norm(x, 2, dims, keep)] * 2,
+        *[
+            lambda: x.sum(dims, keep), lambda: x.mean(dims, keep), lambda: torch.linalg.vector_norm(x, 2, dims, keep),
+        ] * 2,
         lambda: x.sum(dims, keep, dtype=random.choice(FLOATS)),
         lambda: torch.linalg.vector_norm(x, random.choice((1, 2, float("inf"))), dims, keep, dtype=torch.float32),
         lambda: x.amax(dims, keep), lambda: x.amin(dims, keep), x.max, x.min, x.argmax,
@@ -199,7 +201,8 @@ def movement(random: Random) -> None:
         lambda: x.detach().copy_(host, random.random() < 0.5), lambda: host.copy_(x.detach(), random.random() < 0.5),
         lambda: x * other, lambda: F.gelu(x), lambda: F.relu(x), lambda: F.hardswish(x), lambda: F.relu6(x),
         lambda: F.prelu(x, variable(random, [1], x.dtype, 0)), lambda: x.tril() if x.dim() > 1 else F.logsigmoid(x),
-        lambda: torch.bernoulli(x.detach()), lambda: torch._weight_norm(x, x.norm(dim=-1, keepdim=True), 0) if x.dim() == 2 else x,
+        lambda: torch.bernoulli(x.detach()),
+        lambda: torch._weight_norm(x, x.norm(dim=-1, keepdim=True), 0) if x.dim() == 2 else x,
     ]  # fmt: skip
     backward(random, random.choice(cases)())
 

@@ -8,14 +8,20 @@ import pytest
 from memplan import _core
 
 DATA = Path(__file__).parents[1] / "data"
+
+
+def read(path):
+    return json.loads(lzma.decompress(path.read_bytes()))
+
+
 PEAKS = json.loads((DATA / "peaks.json").read_text())["workloads"]
-PROGRAMS = [p for p in json.load(lzma.open(DATA / "allocator_programs.json.xz")) if "Async" not in p["allocator"]]
+PROGRAMS = read(DATA / "allocator_programs.json.xz")
 
 
 @pytest.mark.parametrize("log", sorted((DATA / "logs").iterdir()), ids=lambda log: log.name)
 def test_a_jobs_log_replays_to_the_byte(log):
     job, variant = log.name.split(".")[:2]
-    truth, events = PEAKS[job][variant], json.load(lzma.open(log))["events"]
+    truth, events = PEAKS[job][variant], read(log)["events"]
     segments = [address for action, address, _, _ in events if action == "segment_alloc"]
     allocator = _core.Allocator(truth.get("allocator", ""), (2, 11), segments)
     if "cap" in truth:

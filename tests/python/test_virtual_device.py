@@ -12,6 +12,7 @@ def test_ways_to_reach_the_gpu(trace):
         host = torch.zeros(MIB // 4)
         with torch.device("cuda"):
             kept = [host.cuda(), host.to(0), host.to("cuda:0"), torch.zeros(MIB // 4)]
+        # deepcopy starts from a one-element tensor, which takes a 512-byte block for a moment.
         kept.append(copy.deepcopy(kept[0]))
         assert torch.cuda.memory_allocated() == torch.accelerator.memory_allocated() == 5 * MIB
         assert torch.cuda.memory_reserved() == 6 * MIB
@@ -19,14 +20,14 @@ def test_ways_to_reach_the_gpu(trace):
         assert total == 85_017_493_504 and total - free == (767 + 6) * MIB
         del kept[1:]
         torch.cuda.empty_cache()
-        assert (torch.cuda.memory_reserved(), torch.cuda.max_memory_allocated()) == (2 * MIB, 5 * MIB)
+        assert (torch.cuda.memory_reserved(), torch.cuda.max_memory_allocated()) == (2 * MIB, 5 * MIB + 512)
         torch.cuda.reset_peak_memory_stats()
         assert torch.cuda.max_memory_allocated() == MIB and "Allocated memory" in torch.cuda.memory_summary()
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         start.record(); end.record(); torch.cuda.synchronize()
         assert start.elapsed_time(end) > 0
     """)
-    assert (outcome.report["peak_allocated"], outcome.report["peak_reserved"]) == (5 << 20, 6 << 20)
+    assert (outcome.report["peak_allocated"], outcome.report["peak_reserved"]) == ((5 << 20) + 512, 6 << 20)
 
 
 def test_views_resizes_and_in_place_ops(trace):

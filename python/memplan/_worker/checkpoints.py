@@ -77,7 +77,7 @@ def _guard_torch(overlay: Overlay) -> None:
         return original(module, overlay.divert(absolute(f)), **kwargs)
 
     torch.save, torch.load = save, load
-    wrap(torch.jit.RecursiveScriptModule, "save")(save_scripted)
+    wrap(vars(torch.jit)["RecursiveScriptModule"], "save")(save_scripted)
 
 
 def _write_safetensors(tensors: dict[str, torch.Tensor], path: str, metadata: dict[str, str] | None) -> None:

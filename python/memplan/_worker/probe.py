@@ -35,8 +35,10 @@ def _measure(call: str, device: str) -> dict[str, Any]:
         return {"error": str(error).partition("\n")[0]}
     finally:
         # After a failed assertion on the device this raises, and the worker is replaced.
-        if on_gpu and torch.cuda.synchronize() is None and torch.cuda.memory_reserved() > _MAX_IDLE_BYTES:
-            torch.cuda.empty_cache()
+        if on_gpu:
+            torch.cuda.synchronize()
+            if torch.cuda.memory_reserved() > _MAX_IDLE_BYTES:
+                torch.cuda.empty_cache()
 
 
 def main(channel: Channel, device: str) -> None:

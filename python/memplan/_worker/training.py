@@ -13,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from memplan import _tracer
 from memplan._files import printable
-from memplan._worker.patching import Function, wrap
+from memplan._worker.patching import Function, replace, wrap
 from memplan._worker.torch_internals.tensors import label, on_modules_moved
 
 
@@ -85,7 +85,7 @@ class Training:
             finally:
                 leave()
 
-        nn.Module.__call__ = traced_call
+        replace(nn.Module, __call__=traced_call)
         on_modules_moved(self.adopt)
 
         @wrap(nn.Module, "train")

@@ -22,7 +22,7 @@ class Stream(torch.Stream):
     def __new__(cls, device: Any = None, priority: int = 0, **identity: int) -> Self:
         if identity:
             return super().__new__(cls, **identity)
-        return super().__new__(cls, torch.device("cuda", 0), priority=priority)  # type: ignore[call-arg]
+        return super().__new__(cls, torch.device("cuda", 0), priority=priority)
 
     @property
     def cuda_stream(self) -> int:
@@ -31,7 +31,7 @@ class Stream(torch.Stream):
 
 class Event(torch.Event):
     def __new__(cls, enable_timing: bool = False, *_: Any, **__: Any) -> Self:
-        return super().__new__(cls, torch.device("cuda", 0), enable_timing=enable_timing)  # type: ignore[call-arg]
+        return super().__new__(cls, torch.device("cuda", 0), enable_timing=enable_timing)
 
     def record(self, stream: torch.Stream | None = None) -> None:
         super().record(stream or torch.cuda.current_stream())

@@ -1,0 +1,83 @@
+"""Traces the recorded jobs and compares their peaks with the GPU's: python bench/accuracy.py [--variant V] [JOB...]
+
+With --differences, it also lines each trace up with the allocator's log, and lists by op what differs.
+"""
+
+from __future__ import annotations
+
+import argparse
+import collections
+import difflib
+import json
+import lzma
+import os
+import statistics
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from memplan import Report
+from memplan._settings import Settings
+from memplan._trace_script import trace_script
+
+DATA = Path(__file__).parents[1] / "tests/data"
+RECORDED = json.loads((DATA / "peaks.json").read_text())["workloads"]
+
+
+def predict(job: str, truth: dict[str, Any]) -> Report:
+    settings = Settings.parse("h100", truth.get("cap"), truth.get("allocator", ""), "all", "balanced")
+    return trace_script(Path(__file__).parent / "jobs/workloads.py", [job], settings, lambda _: None).report(settings)
+
+
+def differences(report: Report, log: Path) -> list[str]:
+    """Only allocations are compared: autocast frees its cache in a different order on every run."""
+    recorded = [
+        size for action, _, size, _ in json.loads(lzma.decompress(log.read_bytes()))["events"] if action == "alloc"
+    ]
+    traced = [(size, site) for sign, _, size, _, site in report._trace.device_events() if sign > 0]
+    sizes = [size for size, _ in traced]
+    by_op: dict[str, list[str]] = collections.defaultdict(list)
+    ours = theirs = 0
+    while ours < len(sizes) and theirs < len(recorded):
+        if sizes[ours] == recorded[theirs]:
+            ours, theirs = ours + 1, theirs + 1
+            continue
+        window = difflib.SequenceMatcher(None, sizes[ours : ours + 60], recorded[theirs : theirs + 60], autojunk=False)
+        _, _, extra, _, missing = window.get_opcodes()[0]
+        op = report._trace.site(traced[ours if extra else ours - 1][1])["op"]
+        by_op[op].append(f"traced {sizes[ours : ours + extra][:4]}, recorded {recorded[theirs : theirs + missing][:4]}")
+        ours, theirs = ours + extra, theirs + missing
+    return [f"    {op}: {len(found)} times, first {found[0]}" for op, found in by_op.items()]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--variant", default="default")
+    parser.add_argument("--differences", action="store_true")
+    parser.add_argument("jobs", nargs="*")
+    options = parser.parse_args()
+    truths = {
+        job: RECORDED[job][options.variant] for job in options.jobs or RECORDED if options.variant in RECORDED[job]
+    }
+    errors: dict[str, list[float]] = {"peak_allocated": [], "peak_reserved": [], "peak_requested": []}
+    print(f"{'job':24}{'allocated':>11}{'reserved':>11}{'requested':>11}{'MemTracker':>12}  verdict")
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        for (job, truth), report in zip(truths.items(), pool.map(predict, truths, truths.values()), strict=True):
+            for key, found in errors.items():
+                found.append(getattr(report, key) / truth[key] - 1)
+            peer = RECORDED[job]["memtracker"].get("peak_allocated")
+            print(
+                f"{job:24}" + "".join(f"{found[-1]:+11.3%}" for found in errors.values()),
+                f"{peer / RECORDED[job]['default']['peak_allocated'] - 1:+11.2%}" if peer else f"{'fails':>11}",
+                f" {report.verdict}{'' if report.out_of_memory == truth['out_of_memory'] else ' (wrong)'}",
+            )
+            for line in (
+                differences(report, DATA / f"logs/{job}.{options.variant}.json.xz") if options.differences else ()
+            ):
+                print(line)
+    for key, found in errors.items():
+        print(f"{key}: median {statistics.median(map(abs, found)):.3%}, worst {max(map(abs, found)):.3%}")
+
+
+if __name__ == "__main__":
+    main()
