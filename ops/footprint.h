@@ -35,14 +35,6 @@ struct Footprint {
   bool operator==(const Footprint&) const = default;
 };
 
-// The same results, as a shape function would give them.
-inline Value::List unplaced(Value::List results) {
-  for (Value& result : results) {
-    for_each_tensor(result, [](TensorSpec& tensor) { tensor.block = -1; });
-  }
-  return results;
-}
-
 enum class Provenance : std::uint8_t { kMeasured, kRuled, kEstimated };
 
 }  // namespace memplan

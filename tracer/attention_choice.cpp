@@ -18,9 +18,11 @@ std::int64_t choose(const at::Tensor& query, const at::Tensor& key, const at::Te
   // PyTorch moves cuDNN to the front at the first call, over any order that was set before it.
   static std::atomic<std::uint32_t> ordered_in{0};
   if (ordered_in.exchange(session().number) != session().number) {
-    if (session().target.prefers_cudnn_attention) {
+    static bool cudnn_is_first = false;
+    const bool was_first = std::exchange(cudnn_is_first, session().target.prefers_cudnn_attention);
+    if (cudnn_is_first) {
       at::globalContext().setSDPPriorityOrder({3, 1, 2, 0});
-    } else if (session().number > 1) {
+    } else if (was_first) {
       at::globalContext().setSDPPriorityOrder({1, 2, 0, 3});
     }
   }

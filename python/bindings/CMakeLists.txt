@@ -11,6 +11,6 @@ memplan_module(_core core_module.cpp allocator.cpp ops.cpp prediction.cpp trace.
 target_link_libraries(_core PRIVATE memplan::memory memplan::ops)
 set_property(SOURCE core_module.cpp PROPERTY COMPILE_DEFINITIONS MEMPLAN_TORCH_VERSION="${TORCH_VERSION}")
 
-memplan_module(_tracer tracer_module.cpp probe.cpp recording.cpp source_lines.cpp virtual_device.cpp)
-target_link_libraries(_tracer PRIVATE memplan::memory memplan::tracer)
+memplan_module(_tracer tracer_module.cpp meta_tensor.cpp probe.cpp recording.cpp source_lines.cpp virtual_device.cpp)
+target_link_libraries(_tracer PRIVATE memplan::meta_tensor)
 target_compile_definitions(_tracer PRIVATE AT_PER_OPERATOR_HEADERS)

@@ -1,6 +1,6 @@
 #include "core/errors.h"
 #include "core/trace_file.h"
-#include "ops/notation.h"
+#include "python/bindings/lookup.h"
 #include "python/bindings/tensors.h"
 #include "python/bindings/topics.h"
 #include "tracer/attribution.h"
@@ -12,19 +12,6 @@ namespace memplan::bindings {
 namespace {
 
 using tracer::recorder;
-
-// `find` gives a call's (first, steady) footprints as text, or None.
-MeasurementLookup lookup_through(py::function find) {
-  // Never released: the tracer outlives the interpreter.
-  return [find = find.release()](const std::string& call) -> std::optional<OpCost> {
-    const py::gil_scoped_acquire gil;
-    const auto found = find(call).cast<std::optional<std::pair<std::string, std::string>>>();
-    if (!found) return std::nullopt;
-    OpCost cost{.steady = parse_footprint(found->second), .provenance = Provenance::kMeasured};
-    if (found->first != found->second) cost.first = parse_footprint(found->first);
-    return cost;
-  };
-}
 
 void start(const std::string& gpu, bool worst_routing, std::optional<py::function> find) {
   tracer::start({.gpu = find_gpu(gpu),

@@ -18,6 +18,7 @@ void bind_recording(py::module_& module);
 void bind_source_lines(py::module_& module);
 void bind_virtual_device(py::module_& module);
 void bind_probe(py::module_& module);
+void bind_meta_tensor(py::module_& module);
 
 // Raises memplan's errors as the classes in memplan.errors.
 void translate_errors();

@@ -7,4 +7,5 @@ PYBIND11_MODULE(_tracer, module) {
   bindings::bind_source_lines(module);
   bindings::bind_virtual_device(module);
   bindings::bind_probe(module);
+  bindings::bind_meta_tensor(module);
 }

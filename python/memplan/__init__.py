@@ -9,12 +9,13 @@ from memplan.errors import BadInput, MemplanError, ScriptFailed, Unsupported
 from memplan.report import Report
 
 if TYPE_CHECKING:
+    from memplan._meta_tensor import MetaTensor
     from memplan._trace_step import trace
 
-__all__ = ["BadInput", "MemplanError", "Report", "ScriptFailed", "Unsupported", "trace"]
+__all__ = ["BadInput", "MemplanError", "MetaTensor", "Report", "ScriptFailed", "Unsupported", "trace"]
 
 # These import torch, which the command line does without.
-_LAZY = {"trace": "memplan._trace_step"}
+_LAZY = {"MetaTensor": "memplan._meta_tensor", "trace": "memplan._trace_step"}
 
 
 def __getattr__(name: str) -> Any:

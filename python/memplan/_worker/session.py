@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import functools
 import json
 import os
 import sys
@@ -27,7 +26,6 @@ _REFUSAL = "memplan cannot trace this: "
 _NEEDS_DRIVER = ("CUDA driver", "NVIDIA driver", "No CUDA GPUs", "no CUDA-capable", "active drivers", "libcuda")
 
 
-@functools.cache
 def take_over(gpu: str) -> None:
     """Installs the virtual device. Libraries that look for a GPU when they are imported will find it."""
     check_torch()
