@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 import collections
 import difflib
+import functools
 import json
 import lzma
 import os
@@ -21,12 +22,12 @@ from memplan._settings import Settings
 from memplan._trace_script import trace_script
 
 DATA = Path(__file__).parents[1] / "tests/data"
-RECORDED = json.loads((DATA / "peaks.json").read_text())["workloads"]
+SUITES = {"workloads": "peaks.json", "held_out": "held_out_peaks.json"}
 
 
-def predict(job: str, truth: dict[str, Any]) -> Report:
-    settings = Settings.parse("h100", truth.get("cap"), truth.get("allocator", ""), "all", "balanced")
-    return trace_script(Path(__file__).parent / "jobs/workloads.py", [job], settings, lambda _: None).report(settings)
+def predict(suite: str, gpu: str, job: str, truth: dict[str, Any]) -> Report:
+    settings = Settings.parse(gpu, truth.get("cap"), truth.get("allocator", ""), "all", "balanced")
+    return trace_script(Path(__file__).parent / f"jobs/{suite}.py", [job], settings, lambda _: None).report(settings)
 
 
 def differences(report: Report, log: Path) -> list[str]:
@@ -55,20 +56,24 @@ def main() -> None:
     parser.add_argument("--variant", default="default")
     parser.add_argument("--differences", action="store_true")
     parser.add_argument("jobs", nargs="*")
+    parser.add_argument("--suite", choices=SUITES, default="workloads")
     options = parser.parse_args()
+    document = json.loads((DATA / SUITES[options.suite]).read_text())
+    recorded = document["workloads"]
+    run = functools.partial(predict, options.suite, document["recorded_on"]["device"])
     truths = {
-        job: RECORDED[job][options.variant] for job in options.jobs or RECORDED if options.variant in RECORDED[job]
+        job: recorded[job][options.variant] for job in options.jobs or recorded if options.variant in recorded[job]
     }
     errors: dict[str, list[float]] = {"peak_allocated": [], "peak_reserved": [], "peak_requested": []}
     print(f"{'job':24}{'allocated':>11}{'reserved':>11}{'requested':>11}{'MemTracker':>12}  verdict")
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        for (job, truth), report in zip(truths.items(), pool.map(predict, truths, truths.values()), strict=True):
+        for (job, truth), report in zip(truths.items(), pool.map(run, truths, truths.values()), strict=True):
             for key, found in errors.items():
                 found.append(getattr(report, key) / truth[key] - 1)
-            peer = RECORDED[job]["memtracker"].get("peak_allocated")
+            peer = recorded[job].get("memtracker", {}).get("peak_allocated")
             print(
                 f"{job:24}" + "".join(f"{found[-1]:+11.3%}" for found in errors.values()),
-                f"{peer / RECORDED[job]['default']['peak_allocated'] - 1:+11.2%}" if peer else f"{'fails':>11}",
+                f"{peer / recorded[job]['default']['peak_allocated'] - 1:+11.2%}" if peer else f"{'-':>11}",
                 f" {report.verdict}{'' if report.out_of_memory == truth['out_of_memory'] else ' (wrong)'}",
             )
             for line in (

@@ -11,7 +11,7 @@ from pathlib import Path
 
 TABLE = Path(__file__).parents[1] / "ops/profiles/convolutions.txt"
 HEADER = """\
-# cuDNN 9.19 convolution workspaces, measured on an H100. Written by bench/tabulate_convolutions.py.
+# cuDNN 9.19 convolution workspaces, measured on an H100 and an H200. Written by bench/tabulate_convolutions.py.
 # dtype channels_last choice batch inputs outputs groups input(3) output(3) kernel(3) stride dilation,
 # then bytes for the forward pass, the input's gradient and the weight's; -1 if not measured.
 """

@@ -100,9 +100,9 @@ c10::Stack act_out(const OpTraits& op, Arguments arguments) {
         spec.block >= 0 ? blocks.at(static_cast<std::size_t>(spec.block)) : allocate(0);
     at::Tensor tensor = spec.argument >= 0
                             ? arguments.at(static_cast<std::size_t>(spec.argument)).toTensor()
-                            : at::detail::make_tensor_base<c10::TensorImpl>(
+                            : at::Tensor(at::detail::make_tensor_base<c10::TensorImpl>(
                                   c10::Storage(storage), DispatchKeySet({DispatchKey::Meta, kKey}),
-                                  c10::scalarTypeToTypeMeta(dtype));
+                                  c10::scalarTypeToTypeMeta(dtype)));
     if (spec.argument >= 0 && tensor.sizes() == c10::IntArrayRef(spec.sizes)) return tensor;
     if (spec.block >= 0) tensor.unsafeGetTensorImpl()->set_storage_keep_dtype(std::move(storage));
     tensor.unsafeGetTensorImpl()->set_sizes_and_strides(spec.sizes, spec.strides, spec.offset);

@@ -46,7 +46,8 @@ std::span<const GpuProfile> known_gpus() {
   static const std::vector<GpuProfile> gpus{
       {"h100-80gb", "NVIDIA H100 80GB HBM3", 9, 0, 132, 2048, 85'017'493'504, 767 * kMiB,
        128 * kMiB, 786, 2997, 43, 48, true},
-      published("h200-141gb", "NVIDIA H200", 90, 132, 2048, 139.8, 989, 4800, 64),
+      {"h200-141gb", "NVIDIA H200", 9, 0, 132, 2048, 150'109'880'320, 767 * kMiB, 128 * kMiB, 805,
+       4182, 55, 55, true},
       published("b200-180gb", "NVIDIA B200", 100, 148, 2048, 178.35, 2250, 7700, 64),
       published("a100-40gb", "NVIDIA A100-SXM4-40GB", 80, 108, 2048, 39.38, 312, 1555, 32),
       published("a100-80gb", "NVIDIA A100-SXM4-80GB", 80, 108, 2048, 79.14, 312, 2039, 32),

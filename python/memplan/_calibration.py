@@ -21,7 +21,7 @@ _LEFT_TO_RULES = re.compile(
 )
 
 
-def measure_calls(probe: Probe, calls: Sequence[str], tell: Callable[[str], None]) -> None:
+def _measure_all(probe: Probe, calls: Sequence[str], tell: Callable[[str], None]) -> None:
     """Saves as it goes, so that an interrupted run keeps what it measured."""
     cache, unsaved, saved_at = Cache(), [], time.monotonic()
     for done, call in enumerate(calls, 1):
@@ -35,18 +35,19 @@ def measure_calls(probe: Probe, calls: Sequence[str], tell: Callable[[str], None
             tell(f"measured {done} of {len(calls)} calls")
 
 
-def calibrate(trace: Callable[[], Traced], gpu: str, tell: Callable[[str], None]) -> Traced:
-    """A measured result may have other strides than the rules gave, and so lead to new calls: hence the rounds."""
+def calibrate(trace: Callable[[], Traced], gpu: str, tell: Callable[[str], None]) -> int:
+    """Returns how many calls it tried to measure.
+
+    A measured result may have other sizes or strides than the rules gave, and so lead to new calls: hence the rounds.
+    """
     tried: set[str] = set()
     with Probe() as probe:
-        traced = trace()
-        if probe.platform.gpu != _core.find_gpu(gpu).device_name:
-            raise BadInput(f"this machine's {probe.platform.gpu} cannot measure for {gpu}")
         for _ in range(_MAX_ROUNDS):
-            calls = [call for call in traced.unmeasured if call not in tried and not _LEFT_TO_RULES.match(call)]
-            if not calls:
-                break
+            calls = [call for call in trace().unmeasured if call not in tried and not _LEFT_TO_RULES.match(call)]
+            if probe.platform.gpu != _core.find_gpu(gpu).device_name:
+                raise BadInput(f"this machine's {probe.platform.gpu} cannot measure for {gpu}")
             tried.update(calls)
-            measure_calls(probe, calls, tell)
-            traced = trace()
-    return traced
+            _measure_all(probe, calls, tell)
+            if not probe.has_surprises():
+                break
+    return len(tried)

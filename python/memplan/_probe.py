@@ -20,6 +20,7 @@ class Unmeasurable(MemplanError):
 class Probe:
     def __init__(self, device: str = "cuda:0") -> None:
         self._device = device
+        self._surprised = False
         self._worker: Worker | None = None
         self._platform: Platform | None = None
         self._start()
@@ -60,7 +61,13 @@ class Probe:
         answer = self._answer()
         if "error" in answer:
             raise Unmeasurable(answer["error"])
+        self._surprised = self._surprised or not answer["as_modelled"]
         return Measurement(*answer["measured"])
+
+    def has_surprises(self) -> bool:
+        """Whether, since this was last asked, a result was laid out otherwise than the rules say."""
+        surprised, self._surprised = self._surprised, False
+        return surprised
 
     def close(self) -> None:
         if self._worker:

@@ -1,3 +1,7 @@
+import json
+import lzma
+from pathlib import Path
+
 import pytest
 import torch
 from memplan import MetaTensor
@@ -40,3 +44,16 @@ def test_memory_comes_back_and_plain_tensors_are_left_alone():
     del x, y
     kept = torch.empty(1000, device="meta") + 1
     assert MetaTensor.current_memory() == before and kept.is_meta
+
+
+def test_recorded_products_with_odd_operands():
+    """On a GPU each call is measured, and then found in the cache; elsewhere the rules answer."""
+    recording = Path(__file__).parents[1] / "data/matmuls.json.xz"
+    cases = json.loads(lzma.decompress(recording.read_bytes()))
+    assert len(cases) == 500
+    for op, dtype, layouts, peak in cases:
+        tensors = [
+            torch.empty(stored, dtype=getattr(torch, dtype), device="meta").as_strided(*view)
+            for stored, *view in layouts
+        ]
+        assert [peak_of(op, tensors) for _ in ("miss", "hit")] == [peak, peak], (op, dtype, layouts)

@@ -15,6 +15,7 @@ pytestmark = pytest.mark.skipif(not torch.__version__.startswith("2.11."), reaso
 
 # Calls in footprints.xz that the rules do not reproduce. Any other miss is a regression.
 KNOWN_MISSES = json.loads((DATA / "known_rule_misses.json").read_text())
+HELD_OUT = json.loads((DATA / "held_out_peaks.json").read_text())["workloads"]
 
 
 def test_rules_reproduce_the_measured_footprints():
@@ -45,3 +46,10 @@ def test_a_jobs_peaks_are_predicted(memplan_cli, job, runs):
     command = [sys.executable, "-m", "memplan", "replay", "--budget", str(runs["capped"]["cap"]), "run"]
     status = subprocess.run(command, capture_output=True, check=False).returncode
     assert status in ((1, 3) if runs["capped"]["out_of_memory"] else (0, 3))
+
+
+@pytest.mark.libraries
+@pytest.mark.parametrize("job", HELD_OUT)
+def test_a_held_out_jobs_allocated_peak_is_predicted(memplan_cli, job):
+    report = memplan_cli("trace", "--gpu", "h200", ROOT / "bench/jobs/held_out.py", job).report
+    assert report["peak_allocated"] == pytest.approx(HELD_OUT[job]["default"]["peak_allocated"], rel=0.01)

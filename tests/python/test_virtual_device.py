@@ -110,6 +110,8 @@ def test_streams_have_their_own_blocks(trace):
         x.record_stream(side)
         del x
         side.wait_stream(torch.cuda.current_stream())
+        side.wait_event(torch.cuda.current_stream().record_event(torch.cuda.Event()))
+        side.record_event().synchronize()
         with torch.cuda.stream(side):
             assert torch.cuda.current_stream() == side
             y = torch.empty(32 * MIB, dtype=torch.uint8, device="cuda")

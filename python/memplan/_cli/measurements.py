@@ -37,8 +37,7 @@ def calibrate(
         )
     settings = Settings.parse(None, None, None, steps, routing)
     run = functools.partial(trace_script, script, arguments or [], settings, options.tell)
-    counts = _calibration.calibrate(run, settings.gpu, options.tell).trace.op_counts
-    print(f"Op calls on {settings.gpu}: " + ", ".join(f"{count:,} {how}" for how, count in counts.items()))
+    print(f"Calibrated {_calibration.calibrate(run, settings.gpu, options.tell)} new calls on {settings.gpu}.")
 
 
 @cache.command("list")

@@ -59,7 +59,9 @@ def trace(
     settings = Settings.parse(gpu, budget, allocator, steps, routing)
     _check_outputs(script, json, save_trace)
     run = functools.partial(trace_script, script, arguments or [], settings, options.tell)
-    report = (calibrate(run, settings.gpu, options.tell) if measure else run()).report(settings)
+    if measure:
+        calibrate(run, settings.gpu, options.tell)
+    report = run().report(settings)
     if save_trace:
         report.save_trace(save_trace)
     _conclude(report, json)

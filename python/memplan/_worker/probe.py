@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import re
 from typing import Any
 
 import torch
@@ -25,12 +26,25 @@ def _platform(device: str) -> Platform:
     return Platform.of_this_torch(torch.cuda.get_device_name())
 
 
+def _has_modelled_results(call: str, footprint: str) -> bool:
+    from memplan import _tracer
+
+    def layouts(text: str) -> str:
+        return re.sub(r"#\d+", "", text.partition("=>")[2])
+
+    try:
+        return layouts(_tracer.model(call, torch.cuda.get_device_name())[0]) == layouts(footprint)
+    except Exception:
+        return False
+
+
 def _measure(call: str, device: str) -> dict[str, Any]:
     from memplan import _tracer
 
     on_gpu = device != "cpu"
     try:
-        return {"measured": _tracer.measure(call, device, torch.cuda.get_device_capability()[0] if on_gpu else 0)}
+        measured = _tracer.measure(call, device, torch.cuda.get_device_capability()[0] if on_gpu else 0)
+        return {"measured": measured, "as_modelled": on_gpu and _has_modelled_results(call, measured[1])}
     except Exception as error:
         return {"error": str(error).partition("\n")[0]}
     finally:
@@ -47,6 +61,9 @@ def main(channel: Channel, device: str) -> None:
     except MemplanError as error:
         channel.send({"error": str(error)})
         return
+    from memplan._worker.torch_internals import meta_kernels
+
+    meta_kernels.install()
     with contextlib.suppress(EOFError):
         while True:
             channel.send(_measure(channel.receive(), device))

@@ -28,6 +28,15 @@ class Stream(torch.Stream):
     def cuda_stream(self) -> int:
         return self.stream_id
 
+    # torch.Stream's own methods take no subclass of torch.Event.
+    def wait_event(self, event: torch.Event) -> None:
+        event.wait(self)
+
+    def record_event(self, event: torch.Event | None = None) -> torch.Event:
+        event = event or Event()
+        event.record(self)
+        return event
+
 
 class Event(torch.Event):
     def __new__(cls, enable_timing: bool = False, *_: Any, **__: Any) -> Self:
@@ -38,6 +47,10 @@ class Event(torch.Event):
 
     def wait(self, stream: torch.Stream | None = None) -> None:
         """Order on the device does not change what is allocated."""
+
+    def elapsed_time(self, end_event: torch.Event) -> float:
+        """Not zero, since scripts divide by it."""
+        return 1.0
 
 
 def describe(gpu: _core.GpuProfile) -> None:
