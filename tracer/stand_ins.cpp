@@ -7,6 +7,7 @@
 #include <cstring>
 
 #include "tracer/device_memory.h"
+#include "tracer/known_values.h"
 #include "tracer/session.h"
 
 namespace memplan::tracer {
@@ -46,6 +47,7 @@ Value::List infer_on_host(const OpTraits& op, Arguments arguments) {
     refuse(op.name + " has no shape rule: give it one with torch.library.register_fake");
   }
   const c10::Stack results = call_with(op, arguments, c10::kCPU, [](const at::Tensor& t) {
+    if (t.is_cuda() && !t.is_floating_point() && is_known(t)) return values_of(t).clone();
     return t.is_cpu() ? t : host_zeros(t.scalar_type(), t.sizes(), t.strides());
   });
   recorder().assume_of("These ops have no shape rule, so their CPU kernels gave the shapes",
@@ -110,6 +112,8 @@ Value::List infer_results(const OpTraits& op, Arguments arguments) {
     return infer_on_host(op, arguments);
   } catch (const std::exception& error) {
     if (!op.custom) throw;
+    // A shape that depends on values, as in non-maximum suppression, has no meta kernel.
+    if (op.handle.hasKernelForDispatchKey(DispatchKey::CPU)) return infer_on_host(op, arguments);
     const std::string_view cause = error.what();
     refuse("the shape rule of " + op.name + " is missing or failed (" +
            std::string(cause.substr(0, cause.find('\n'))) +

@@ -79,6 +79,9 @@ void add_loss(Table& table) {
   add(table, {"nll_loss2d_backward"}, nll_loss_2d_backward);
   add(table, {"mse_loss", "smooth_l1_loss"}, reduced_in_place);
   add(table, {"huber_loss"}, huber_loss);
+  // cuDNN takes only a narrow form of CTC, so PyTorch's own kernel stands for both.
+  add(table, {"_use_cudnn_ctc_loss", "_use_miopen_ctc_loss"},
+      [](Sketch& s) { s.result(0, {false}); });
   add(table, {"binary_cross_entropy"}, binary_cross_entropy);
   add(table,
       {"mse_loss_backward", "smooth_l1_loss_backward", "huber_loss_backward",

@@ -1,4 +1,4 @@
-// cuDNN's RNN, GRU and LSTM.
+// cuDNN's RNN, GRU and LSTM, and the fused GRU cell.
 #include "ops/rules/rules.h"
 
 namespace memplan::rules {
@@ -121,6 +121,27 @@ void backward(Sketch& s) {
   s.result(3, {std::move(gradients)});
 }
 
+// PyTorch has no shape function for these two, and their temporaries are unmeasured.
+void gru_cell(Sketch& s) {
+  const TensorSpec& state = s.tensor(2);
+  s.output(1, TensorSpec::contiguous(state.dtype, {state.size(0), 5 * state.size(1)}));
+  s.output(0, state.packed());
+  s.estimate(0, state.bytes()).reset();
+}
+
+void gru_cell_backward(Sketch& s) {
+  const TensorSpec& gradient = s.tensor(0);
+  const TensorSpec gates =
+      TensorSpec::contiguous(gradient.dtype, {gradient.size(0), 3 * gradient.size(1)});
+  s.output(0, gates);
+  s.output(1, gates);
+  s.output(2, gradient.packed());
+  for (const std::size_t bias : {3U, 4U}) {
+    s.output_if(s.argument(2).flag(), bias, TensorSpec::contiguous(gates.dtype, {gates.size(1)}));
+  }
+  s.estimate(0, gates.bytes()).reset();
+}
+
 void dropout_state(Sketch& s) {
   s.output(0, TensorSpec::contiguous(DType::kU8, {s.target().gpu.multiprocessors * Bytes{49152}}));
 }
@@ -129,6 +150,8 @@ void dropout_state(Sketch& s) {
 
 void add_recurrent(Table& table) {
   add(table, {"_cudnn_rnn"}, forward);
+  add(table, {"_thnn_fused_gru_cell"}, gru_cell);
+  add(table, {"_thnn_fused_gru_cell_backward"}, gru_cell_backward);
   add(table, {"_cudnn_rnn_backward"}, backward);
   add(table, {"_cudnn_init_dropout_state"}, dropout_state);
 }

@@ -82,3 +82,15 @@ def test_lightning_with_a_timm_model(trace):
     """)
     assert outcome.report["steps"] == 4 and outcome.report["breakdown"]["parameters"] > 14e6
     assert not files()
+
+
+def test_experts_in_a_python_loop_follow_the_routing_policy(trace):
+    source = """
+        import transformers
+        config = transformers.MixtralConfig(vocab_size=100, hidden_size=256, intermediate_size=8192, num_hidden_layers=1, num_attention_heads=8)
+        model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager").cuda()
+        ids = torch.randint(100, (4, 2048)).cuda()
+        model(ids, labels=ids, output_router_logits=True).loss.backward()
+    """
+    balanced, worst = trace(source).report, trace(source, "--routing", "worst").report
+    assert balanced["peak_allocated"] < worst["peak_allocated"]

@@ -194,3 +194,14 @@ def test_large_models_on_the_cpu_take_no_memory(trace):
         assert peak < 1500_000, peak
     """)
     assert outcome.report["peak_requested"] == 24 * 8192 * 8193 * 2
+
+
+def test_data_parallel_and_ops_with_no_shape_function(trace):
+    outcome = trace("""
+        x = torch.randn(4, 8, requires_grad=True)
+        hidden = nn.DataParallel(nn.GRUCell(8, 20).cuda())(x)
+        lengths = [torch.full((4,), length).cuda() for length in (50, 10)]
+        F.ctc_loss(hidden.expand(50, 4, 20).log_softmax(2), torch.ones(4, 10).long().cuda(), *lengths).backward()
+        assert x.grad.shape == (4, 8)
+    """)
+    assert outcome.assumes("aten::_thnn_fused_gru_cell_backward") and outcome.assumes("CPU kernels gave the shapes")

@@ -104,6 +104,9 @@ def _patch_runtime() -> None:
         _cuda_setStream=lambda **identity: torch._C._accelerator_setStream(torch.Stream(**identity)),
         _cuda_isCurrentStreamCapturing=lambda: False,
         _cuda_clearCublasWorkspaces=_tracer.clear_blas_workspaces,
+        # nn.DataParallel, over the one device.
+        _scatter=lambda tensor, *_: [tensor.to("cuda")],
+        _gather=lambda tensors, _, device: tensors[0].to("cpu" if device == -1 else "cuda", copy=True),
         _cuda_ipc_collect=_nothing,
         _cuda_sleep=_nothing,
         _cuda_set_sync_debug_mode=_nothing,
