@@ -20,7 +20,7 @@ std::atomic<std::int64_t> guesses_this_step{0};
 at::Tensor representative(const at::Tensor& tensor) {
   if (!tensor.is_cuda()) return tensor;
   const Dims ones(tensor.sizes().size(), 1);
-  const at::Tensor element = host_zeros(tensor.scalar_type(), ones, ones);
+  at::Tensor element = host_zeros(tensor.scalar_type(), ones, ones);
   if (tensor.numel() == 0) return element;
   if (!is_known(tensor)) return element.fill_(block_of(tensor).typical);
   return element.copy_(values_of(tensor).as_strided(ones, ones));

@@ -6,7 +6,7 @@ namespace memplan::bindings {
 
 void translate_errors() {
   py::register_local_exception_translator([](std::exception_ptr thrown) {
-    const auto raise = [](const char* name, const std::string_view message) {
+    const auto raise = [](const char* name, const std::string& message) {
       // A message may quote a damaged file.
       const auto text = py::reinterpret_steal<py::object>(
           PyUnicode_DecodeUTF8(message.data(), std::ssize(message), "replace"));
