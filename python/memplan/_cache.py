@@ -77,7 +77,7 @@ class Cache:
         if writes:
             self.path.parent.mkdir(parents=True, exist_ok=True)
         source = self.path if writes or self.path.exists() else ":memory:"
-        with contextlib.closing(sqlite3.connect(source, _WAIT_SECONDS, isolation_level=None)) as database:
+        with contextlib.closing(sqlite3.connect(source, timeout=_WAIT_SECONDS, isolation_level=None)) as database:
             database.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
             version = database.execute("PRAGMA user_version").fetchone()[0]
             if version > FORMAT:
