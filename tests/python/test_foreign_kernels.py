@@ -68,16 +68,19 @@ def test_compile_gives_the_eager_figure(trace):
 
 def test_a_compiled_cuda_extension_is_refused(trace, tmp_path):
     # It has the symbol by which an extension that links to c10_cuda is recognised.
-    (tmp_path / "kernels.cpp").write_text("""
+    (tmp_path / "demo_kernels.cpp").write_text("""
         #include <Python.h>
         namespace c10::cuda { int device_count() { return 0; } }
         static PyMethodDef methods[] = {{"launch", [](PyObject*, PyObject*) -> PyObject* { abort(); }, METH_O}, {}};
-        static PyModuleDef module = {PyModuleDef_HEAD_INIT, "kernels", nullptr, -1, methods};
-        PyMODINIT_FUNC PyInit_kernels() { return PyModule_Create(&module); }
+        static PyModuleDef module = {PyModuleDef_HEAD_INIT, "demo_kernels", nullptr, -1, methods};
+        PyMODINIT_FUNC PyInit_demo_kernels() { return PyModule_Create(&module); }
     """)
     include = sysconfig.get_path("include")
     subprocess.run(
-        ["c++", "-std=c++17", "-shared", "-fPIC", "-I", include, "kernels.cpp", "-o", "kernels.so"], check=True
+        ["c++", "-std=c++17", "-shared", "-fPIC", "-I", include, "demo_kernels.cpp", "-o", "demo_kernels.so"],
+        check=True,
     )
-    outcome = trace('sys.path.append(".")\nimport kernels\nkernels.launch(torch.empty(4, device="cuda"))', status=2)
-    assert "kernels.launch is a compiled CUDA kernel" in outcome.stderr
+    outcome = trace(
+        'sys.path.append(".")\nimport demo_kernels\ndemo_kernels.launch(torch.empty(4, device="cuda"))', status=2
+    )
+    assert "demo_kernels.launch is a compiled CUDA kernel" in outcome.stderr
