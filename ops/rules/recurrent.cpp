@@ -57,11 +57,11 @@ struct Network {
 };
 
 Buffer workspace(Sketch& s, const Network& net) {
-  // The gates of one layer, copies of its input and output, the weights, and cuBLAS's share.
+  // Four gates whatever the cell, two copies of the input, the weights, and 8 MiB for each layer
+  // and direction. Small networks take just this; larger ones take more, by no known rule.
   const Bytes column = net.tokens() * item_bytes(net.input.dtype);
-  const std::int64_t features = net.input.size(-1) + net.hidden * net.directions;
-  const Bytes bytes = column * (net.gates() * net.hidden * net.directions + features) +
-                      net.flat_weights().bytes() + (net.layers * net.directions + 1) * 8 * kMiB;
+  const Bytes bytes = column * (4 * net.hidden * net.directions + 2 * net.input.size(-1)) +
+                      net.flat_weights().bytes() + net.layers * net.directions * 8 * kMiB;
   // Narrow networks split their weight gradients over tokens, at up to 16 KiB a token.
   return s.estimate(bytes, 2 * bytes + net.tokens() * net.directions * 16 * kKiB);
 }
