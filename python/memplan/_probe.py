@@ -44,7 +44,10 @@ class Probe:
 
     @property
     def platform(self) -> Platform:
-        """Waits until the probe is ready."""
+        return self._wait_until_ready()
+
+    def _wait_until_ready(self) -> Platform:
+        """Starts a new worker if the last one died."""
         if self._worker is None:
             self._start()
         if self._platform is None:
@@ -56,7 +59,8 @@ class Probe:
         return self._platform
 
     def measure(self, call: str) -> Measurement:
-        assert self.platform and self._worker
+        self._wait_until_ready()
+        assert self._worker
         self._worker.channel.send(call)
         answer = self._answer()
         if "error" in answer:
