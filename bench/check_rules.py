@@ -14,6 +14,7 @@ from pathlib import Path
 
 import torch  # noqa: F401  (loads the libraries that _tracer links to)
 from memplan import _tracer
+from memplan._gpus import find_gpu
 from memplan._worker.torch_internals import meta_kernels
 
 TENSOR = re.compile(r"\[([\d,]*)\]\{([\d,]*)\}")
@@ -61,13 +62,14 @@ class Comparison:
 
 def compare(paths: Iterable[Path]) -> Iterator[Comparison]:
     meta_kernels.install()
+    h100 = find_gpu("h100")
     warnings.simplefilter("ignore")
     for path in paths:
         for line in lzma.decompress(path.read_bytes()).decode().splitlines():
             call, measured = line.split("\t")[:2]
             # Its shapes depend on values, which only a trace has.
             if not call.startswith("aten::nonzero("):
-                yield Comparison(call, measured, *_tracer.model(call, "h100"))
+                yield Comparison(call, measured, *_tracer.model(call, h100))
 
 
 def summarize(rows: list[Comparison]) -> None:

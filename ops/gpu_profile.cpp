@@ -62,12 +62,12 @@ std::span<const GpuProfile> known_gpus() {
   return gpus;
 }
 
-const GpuProfile& find_gpu(std::string_view name) {
+const GpuProfile& find_gpu(std::string_view name, std::span<const GpuProfile> among) {
   const std::string wanted = simplified(name);
   std::vector<const GpuProfile*> matches;
   std::string all;
   std::string matching;
-  for (const GpuProfile& gpu : known_gpus()) {
+  for (const GpuProfile& gpu : among) {
     all += (all.empty() ? "" : ", ") + gpu.name;
     const std::string family = gpu.name.substr(0, gpu.name.find('-'));
     if (wanted == simplified(gpu.name) || wanted == simplified(gpu.device_name) ||

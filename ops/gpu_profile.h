@@ -30,6 +30,6 @@ struct GpuProfile {
 std::span<const GpuProfile> known_gpus();
 
 // Takes a profile's name or CUDA's, in any case and punctuation. Throws BadInput with the choices.
-const GpuProfile& find_gpu(std::string_view name);
+const GpuProfile& find_gpu(std::string_view name, std::span<const GpuProfile> among = known_gpus());
 
 }  // namespace memplan

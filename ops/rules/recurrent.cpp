@@ -1,4 +1,5 @@
-// cuDNN's RNN, GRU and LSTM, and the fused GRU cell.
+// cuDNN's RNN, GRU and LSTM, and the fused cells.
+#include "ops/rules/reduce_kernel.h"
 #include "ops/rules/rules.h"
 
 namespace memplan::rules {
@@ -121,12 +122,27 @@ void backward(Sketch& s) {
   s.result(3, {std::move(gradients)});
 }
 
-// PyTorch has no shape function for these two, and their temporaries are unmeasured.
 void gru_cell(Sketch& s) {
   const TensorSpec& state = s.tensor(2);
   s.output(1, TensorSpec::contiguous(state.dtype, {state.size(0), 5 * state.size(1)}));
   s.output(0, state.packed());
-  s.estimate(0, state.bytes()).reset();
+}
+
+void bias_gradient(Sketch& s, bool has_bias, std::size_t index, const TensorSpec& gates) {
+  s.output_if(has_bias, index, TensorSpec::contiguous(gates.dtype, {gates.size(1)}));
+  if (has_bias) sum_kernel(s, gates, {0});
+}
+
+void lstm_cell(Sketch& s) {
+  s.output(2, s.tensor(0).packed());
+  s.output(0, s.tensor(2).packed());
+  s.output(1, s.tensor(2).packed());
+}
+
+void lstm_cell_backward(Sketch& s) {
+  const TensorSpec gates = s.output(0, s.tensor(4).packed());
+  s.output(1, s.tensor(2).packed());
+  bias_gradient(s, s.argument(5).flag(), 2, gates);
 }
 
 void gru_cell_backward(Sketch& s) {
@@ -136,10 +152,7 @@ void gru_cell_backward(Sketch& s) {
   s.output(0, gates);
   s.output(1, gates);
   s.output(2, gradient.packed());
-  for (const std::size_t bias : {3U, 4U}) {
-    s.output_if(s.argument(2).flag(), bias, TensorSpec::contiguous(gates.dtype, {gates.size(1)}));
-  }
-  s.estimate(0, gates.bytes()).reset();
+  for (const std::size_t bias : {3U, 4U}) bias_gradient(s, s.argument(2).flag(), bias, gates);
 }
 
 void dropout_state(Sketch& s) {
@@ -150,6 +163,8 @@ void dropout_state(Sketch& s) {
 
 void add_recurrent(Table& table) {
   add(table, {"_cudnn_rnn"}, forward);
+  add(table, {"_thnn_fused_lstm_cell"}, lstm_cell);
+  add(table, {"_thnn_fused_lstm_cell_backward_impl"}, lstm_cell_backward);
   add(table, {"_thnn_fused_gru_cell"}, gru_cell);
   add(table, {"_thnn_fused_gru_cell_backward"}, gru_cell_backward);
   add(table, {"_cudnn_rnn_backward"}, backward);

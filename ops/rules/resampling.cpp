@@ -73,6 +73,27 @@ void unfold_or_fold(Sketch& s) {
   s.output(0, s.inferred(0).packed(), std::move(memory));
 }
 
+Buffer copy_if_broadcast(Sketch& s, const TensorSpec& t) {
+  return s.copy_if(std::count(t.strides.begin(), t.strides.end(), 0) > 0 && !t.is_contiguous(), t);
+}
+
+void cudnn_grid_sampler(Sketch& s) {
+  const TensorSpec& input = s.tensor(0);
+  const TensorSpec& grid = s.tensor(1);
+  const Buffer packed_input = copy_if_broadcast(s, input);
+  const Packed packed(s, {1});
+  s.output(0, TensorSpec::contiguous(input.dtype,
+                                     {input.size(0), input.size(1), grid.size(1), grid.size(2)}));
+}
+
+void cudnn_grid_sampler_backward(Sketch& s) {
+  const Buffer packed_input = copy_if_broadcast(s, s.tensor(0));
+  const Packed packed(s, {1});
+  const Buffer packed_gradient = copy_if_broadcast(s, s.tensor(2));
+  s.output(0, s.tensor(0).packed());
+  s.output(1, s.tensor(1).packed());
+}
+
 void contiguous_result(Sketch& s) { s.output(0, s.inferred(0).packed()); }
 
 }  // namespace
@@ -107,6 +128,8 @@ void add_resampling(Table& table) {
       results_then_packed<0>);
   add(table, {"reflection_pad2d"}, reflection_pad_2d);
   add(table, {"reflection_pad2d_backward"}, reflection_pad_2d_backward);
+  add(table, {"cudnn_grid_sampler"}, cudnn_grid_sampler);
+  add(table, {"cudnn_grid_sampler_backward"}, cudnn_grid_sampler_backward);
   add(table, {"im2col", "col2im"}, unfold_or_fold);
   add(table, {"replication_pad2d_backward", "replication_pad3d_backward"}, contiguous_result);
   add(table,

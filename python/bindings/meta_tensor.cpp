@@ -1,13 +1,14 @@
 #include "meta_tensor/meta_tensor.h"
 
 #include "python/bindings/lookup.h"
+#include "python/bindings/profile.h"
 #include "python/bindings/topics.h"
 
 namespace memplan::bindings {
 
 void bind_meta_tensor(py::module_& module) {
-  module.def("configure_meta_tensors", [](const std::string& gpu, py::function find) {
-    MetaTensor::configure(find_gpu(gpu), lookup_through(std::move(find)));
+  module.def("configure_meta_tensors", [](const py::object& gpu, py::function find) {
+    MetaTensor::configure(to_profile(gpu), lookup_through(std::move(find)));
   });
   module.def("in_meta_tensor_scope", [](const py::function& make) {
     const MetaTensorScope scope;

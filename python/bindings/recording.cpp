@@ -1,6 +1,7 @@
 #include "core/errors.h"
 #include "core/trace_file.h"
 #include "python/bindings/lookup.h"
+#include "python/bindings/profile.h"
 #include "python/bindings/tensors.h"
 #include "python/bindings/topics.h"
 #include "tracer/attribution.h"
@@ -13,8 +14,8 @@ namespace {
 
 using tracer::recorder;
 
-void start(const std::string& gpu, bool worst_routing, std::optional<py::function> find) {
-  tracer::start({.gpu = find_gpu(gpu),
+void start(const py::object& gpu, bool worst_routing, std::optional<py::function> find) {
+  tracer::start({.gpu = to_profile(gpu),
                  .routing = worst_routing ? tracer::Routing::kWorst : tracer::Routing::kBalanced,
                  .find_measurement = find ? lookup_through(std::move(*find)) : nullptr});
 }

@@ -1,9 +1,10 @@
-"""Measured footprints, kept in SQLite in the user's cache folder."""
+"""Measured footprints and GPU profiles, kept in SQLite in the user's cache folder."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
+import json
 import os
 import sqlite3
 import sys
@@ -12,18 +13,20 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TypeVar
 
-from memplan import _core
+from memplan._gpu_profile import GpuProfile
 from memplan.errors import BadInput, MemplanError
 
 FORMAT = 1
 _WAIT_SECONDS = 60
 _DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
-_SCHEMA = """
-CREATE TABLE IF NOT EXISTS measurements (
-    gpu TEXT NOT NULL, torch TEXT NOT NULL, cuda TEXT NOT NULL, cudnn TEXT NOT NULL,
-    call TEXT NOT NULL, first TEXT NOT NULL, steady TEXT NOT NULL, seconds REAL NOT NULL,
-    PRIMARY KEY (gpu, torch, cuda, cudnn, call)
-)"""
+_TABLES = (
+    """measurements (
+        gpu TEXT NOT NULL, torch TEXT NOT NULL, cuda TEXT NOT NULL, cudnn TEXT NOT NULL,
+        call TEXT NOT NULL, first TEXT NOT NULL, steady TEXT NOT NULL, seconds REAL NOT NULL,
+        PRIMARY KEY (gpu, torch, cuda, cudnn, call)
+    )""",
+    "profiles (gpu TEXT PRIMARY KEY, fields TEXT NOT NULL)",
+)
 _ON_PLATFORM = "gpu = ? AND torch = ? AND cuda = ? AND cudnn = ?"
 
 T = TypeVar("T")
@@ -82,11 +85,10 @@ class Cache:
             version = database.execute("PRAGMA user_version").fetchone()[0]
             if version > FORMAT:
                 raise BadInput(f"{self.path} has format {version}, from a newer release: upgrade memplan")
+            for table in _TABLES if version == 0 else ():
+                database.execute(f"CREATE {'' if writes else 'TEMP'} TABLE IF NOT EXISTS {table}")
             if version == 0 and writes:
-                database.execute(_SCHEMA)
                 database.execute(f"PRAGMA user_version = {FORMAT}")
-            elif version == 0:
-                database.execute(_SCHEMA.replace("TABLE", "TEMP TABLE"))
             result = action(database)
             database.execute("COMMIT")
             return result
@@ -120,17 +122,35 @@ class Cache:
         rows = self._run(lambda database: database.execute(query, dataclasses.astuple(platform)).fetchall())
         return {row[0]: Measurement(*row[1:]) for row in rows}
 
-    def store(self, entries: Iterable[tuple[Platform, str, Measurement]]) -> None:
+    def profiles(self) -> list[GpuProfile]:
+        rows = self._run(lambda database: database.execute("SELECT fields FROM profiles ORDER BY gpu").fetchall())
+        try:
+            return [GpuProfile.from_json(json.loads(fields)) for (fields,) in rows]
+        except (ValueError, RecursionError) as error:
+            raise BadInput(f"{self.path} holds a damaged profile ({error}): run `memplan cache clear`") from None
+
+    def store(self, entries: Iterable[tuple[Platform, str, Measurement]], profiles: Iterable[GpuProfile] = ()) -> None:
         rows = [
             (*dataclasses.astuple(platform), call, *dataclasses.astuple(found)) for platform, call, found in entries
         ]
-        insert = "INSERT OR REPLACE INTO measurements VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
-        self._run(lambda database: database.executemany(insert, rows), writes=True)
+        cards = [(gpu.device_name, json.dumps(dataclasses.asdict(gpu))) for gpu in profiles]
+
+        def insert(database: sqlite3.Connection) -> None:
+            database.executemany("INSERT OR REPLACE INTO measurements VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows)
+            database.executemany("INSERT OR REPLACE INTO profiles VALUES (?, ?)", cards)
+
+        self._run(insert, writes=True)
 
     def clear(self) -> int:
-        return self._run(lambda database: database.execute("DELETE FROM measurements").rowcount, writes=True)
+        """Returns how many measurements there were."""
 
-    def platform_for(self, gpu: _core.GpuProfile) -> Platform | None:
+        def delete(database: sqlite3.Connection) -> int:
+            database.execute("DELETE FROM profiles")
+            return database.execute("DELETE FROM measurements").rowcount
+
+        return self._run(delete, writes=True)
+
+    def platform_for(self, gpu: GpuProfile) -> Platform | None:
         """The measurements that hold for this torch on `gpu`. A CPU build takes any CUDA build's of its release."""
         wanted = Platform.of_this_torch(gpu.device_name)
         for platform in self.platforms():

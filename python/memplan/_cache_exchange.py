@@ -9,9 +9,11 @@ from pathlib import Path
 from memplan import _core
 from memplan._cache import FORMAT, Cache, Measurement, Platform
 from memplan._files import read_limited, write_atomically
+from memplan._gpu_profile import GpuProfile
 from memplan.errors import BadInput
 
 _MAX_BYTES = 256 << 20
+_LISTS = ("profiles", "measurements")
 _TEXT_FIELDS = ("gpu", "torch", "cuda", "cudnn", "call", "first", "steady")
 
 
@@ -21,7 +23,9 @@ def export_cache(cache: Cache, path: Path) -> int:
         for platform in cache.platforms()
         for call, measurement in cache.read(platform).items()
     ]
-    write_atomically(path, json.dumps({"format": FORMAT, "measurements": entries}, indent=1).encode())
+    profiles = [dataclasses.asdict(gpu) for gpu in cache.profiles()]
+    document = {"format": FORMAT, "profiles": profiles, "measurements": entries}
+    write_atomically(path, json.dumps(document, indent=1).encode())
     return len(entries)
 
 
@@ -42,13 +46,13 @@ def _checked(entry: object) -> tuple[Platform, str, Measurement]:
 
 
 def import_cache(cache: Cache, path: Path) -> int:
-    """Adds every measurement in the file, or none."""
+    """Adds every measurement and profile in the file, or none."""
     data = read_limited(path, _MAX_BYTES)
     try:
         document = json.loads(data)
     except (ValueError, RecursionError) as error:
         raise BadInput(f"{path} is not JSON: {error}") from None
-    if not isinstance(document, dict) or not isinstance(document.get("measurements"), list):
+    if not isinstance(document, dict) or not all(isinstance(document.get(key), list) for key in _LISTS):
         raise BadInput(f"{path} was not written by `memplan cache export`")
     if document.get("format") != FORMAT:
         raise BadInput(f"{path} has format {document.get('format')!r}, which this release does not know")
@@ -58,5 +62,9 @@ def import_cache(cache: Cache, path: Path) -> int:
             entries.append(_checked(entry))
         except BadInput as error:
             raise BadInput(f"{path}, measurement {number}: {error}") from None
-    cache.store(entries)
+    try:
+        profiles = [GpuProfile.from_json(fields) for fields in document["profiles"]]
+    except BadInput as error:
+        raise BadInput(f"{path}: {error}") from None
+    cache.store(entries, profiles)
     return len(entries)

@@ -2,41 +2,68 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import subprocess
 
 from memplan import _core
-from memplan.errors import BadInput
+from memplan._cache import Cache
+from memplan._gpu_profile import GpuProfile
+from memplan.errors import BadInput, MemplanError
 
 
-@functools.cache
-def _installed() -> list[list[str]]:
-    """(index, uuid, name) of each GPU, asked of nvidia-smi so that no CUDA context is made."""
-    query = ["nvidia-smi", "--query-gpu=index,uuid,name", "--format=csv,noheader"]
-    try:
-        listing = subprocess.run(query, capture_output=True, text=True, timeout=20, check=True).stdout
-    except (OSError, subprocess.SubprocessError):
-        return []
-    return [row for line in listing.splitlines() if len(row := line.split(", ", 2)) == 3]
-
-
-def local_gpu_name() -> str | None:
+def _ask_nvidia_smi(field: str) -> str | None:
+    """A fact about the GPU that a script here would use. Unlike torch, nvidia-smi makes no CUDA context."""
     wanted = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0].strip()
-    for index, uuid, name in _installed():
-        if wanted == index or (wanted and uuid.startswith(wanted)):
-            return name
+    query = ["nvidia-smi", f"--query-gpu=index,uuid,{field}", "--format=csv,noheader,nounits"]
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        for line in subprocess.run(query, capture_output=True, text=True, timeout=20, check=True).stdout.splitlines():
+            row = line.split(", ", 2)
+            if len(row) == 3 and wanted and (wanted == row[0] or row[1].startswith(wanted)):
+                return row[2]
     return None
 
 
-def choose_gpu(name: str | None) -> tuple[_core.GpuProfile, list[str]]:
+@functools.cache
+def local_gpu_name() -> str | None:
+    return _ask_nvidia_smi("name")
+
+
+def local_memory_in_use() -> int:
+    """By a display and by other processes; 0 where the driver does not say."""
+    mebibytes = _ask_nvidia_smi("memory.used") or ""
+    return int(mebibytes) << 20 if mebibytes.isdecimal() else 0
+
+
+def built_in_gpus() -> list[GpuProfile]:
+    return [GpuProfile(**fields) for fields in _core.known_gpus()]
+
+
+def known_gpus() -> list[GpuProfile]:
+    """A calibrated profile takes the place of the built-in one for its card."""
+    gpus = built_in_gpus()
+    # A trace names an unusable cache in its assumptions.
+    with contextlib.suppress(MemplanError):
+        gpus += Cache().profiles()
+    return list({gpu.device_name: gpu for gpu in gpus}.values())
+
+
+def find_gpu(name: str) -> GpuProfile:
+    gpus = known_gpus()
+    return gpus[_core.find_gpu(name, gpus)]
+
+
+def choose_gpu(name: str | None) -> tuple[GpuProfile, list[str]]:
     """The profile, and what was assumed in choosing it."""
     if name is not None:
-        return _core.find_gpu(name), []
+        return find_gpu(name), []
     local = local_gpu_name()
     if local is None:
-        return _core.find_gpu("h100"), ["No GPU was named and this machine has none, so the prediction is for an H100."]
+        return find_gpu("h100"), ["No GPU was named and this machine has none, so the prediction is for an H100."]
     try:
-        return _core.find_gpu(local), [f"No GPU was named, so the prediction is for this machine's {local}."]
-    except BadInput as error:
-        raise BadInput(f"{error}. Name the nearest with --gpu, and give this card's memory with --budget") from None
+        return find_gpu(local), [f"No GPU was named, so the prediction is for this machine's {local}."]
+    except BadInput:
+        raise BadInput(
+            f"this machine's {local} has no profile: `memplan calibrate` measures one, or name another GPU with --gpu"
+        ) from None

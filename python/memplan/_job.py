@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from memplan._gpu_profile import GpuProfile
 from memplan._settings import Settings
 
 
@@ -32,7 +33,7 @@ class Job:
 
     def request(self) -> tuple[Settings, dict[str, Any]]:
         settings, details = json.loads((self.folder / "request").read_text())
-        return Settings(**settings), details
+        return Settings(**settings | {"gpu": GpuProfile(**settings["gpu"])}), details
 
     @property
     def payload(self) -> Path:

@@ -48,7 +48,7 @@ class _Measurements:
 @functools.cache
 def _configure() -> None:
     measurements = _Measurements()
-    _tracer.configure_meta_tensors(measurements.gpu.name, measurements.find)
+    _tracer.configure_meta_tensors(measurements.gpu, measurements.find)
 
 
 class MetaTensor(torch.Tensor):

@@ -5,19 +5,23 @@ from __future__ import annotations
 from typing import Any
 
 from memplan import _core
+from memplan._gpu_profile import GpuProfile
+from memplan._gpus import built_in_gpus
 from memplan._sizes import format_size
 from memplan.report import Report
 
 _FORMAT = 1
 
 
-def _assumptions(gpu: _core.GpuProfile, predicted: dict[str, Any], budget: int | None) -> list[str]:
+def _assumptions(gpu: GpuProfile, predicted: dict[str, Any], budget: int | None) -> list[str]:
     found = []
     if not gpu.measured:
         found.append(
             f"The {gpu.name} profile is unmeasured: its memory is from published figures and its context is an "
             f"estimate, together within {format_size(gpu.context_margin)}."
         )
+    elif gpu not in built_in_gpus():
+        found.append(f"The {gpu.name} profile is the one that `memplan calibrate` left in the cache.")
     if budget is not None and budget > gpu.total_memory - gpu.context:
         found.append(f"The budget is more than {gpu.name} can give, so the card sets the limit.")
     if predicted["workspaces_declined"]:
@@ -36,8 +40,7 @@ def _growth(trace: _core.Trace, predicted: dict[str, Any]) -> dict[str, Any] | N
     return {"bytes_per_step": growth["bytes_per_step"], "fails_by_step": fails_by, **trace.site(growth["site"])}
 
 
-def build_report(trace: _core.Trace, gpu_name: str, allocator: str, budget: int | None, notes: list[str]) -> Report:
-    gpu = _core.find_gpu(gpu_name)
+def build_report(trace: _core.Trace, gpu: GpuProfile, allocator: str, budget: int | None, notes: list[str]) -> Report:
     predicted = _core.predict(trace, allocator, gpu.total_memory, gpu.context, gpu.context_margin, budget)
     peaks, whole_run, failure = predicted["peaks"], predicted["whole_run"], predicted["failure"]
 

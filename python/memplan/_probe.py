@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any, Self
 
 from memplan._cache import Measurement, Platform
+from memplan._gpu_profile import GpuProfile
 from memplan._process import Worker
 from memplan.errors import MemplanError, Unsupported
 
@@ -18,8 +20,10 @@ class Unmeasurable(MemplanError):
 
 
 class Probe:
-    def __init__(self, device: str = "cuda:0") -> None:
+    def __init__(self, device: str = "cuda:0", compare_on: GpuProfile | None = None) -> None:
+        """With `compare_on`, each result's layout is held against the rules for that GPU."""
         self._device = device
+        self._compare_on = dataclasses.asdict(compare_on) if compare_on else None
         self._surprised = False
         self._worker: Worker | None = None
         self._platform: Platform | None = None
@@ -61,11 +65,11 @@ class Probe:
     def measure(self, call: str) -> Measurement:
         self._wait_until_ready()
         assert self._worker
-        self._worker.channel.send(call)
+        self._worker.channel.send([call, self._compare_on])
         answer = self._answer()
         if "error" in answer:
             raise Unmeasurable(answer["error"])
-        self._surprised = self._surprised or not answer["as_modelled"]
+        self._surprised = self._surprised or answer["surprised"]
         return Measurement(*answer["measured"])
 
     def has_surprises(self) -> bool:

@@ -7,6 +7,7 @@ import os
 from collections.abc import Mapping
 
 from memplan import _core
+from memplan._gpu_profile import GpuProfile
 from memplan._gpus import choose_gpu
 from memplan._sizes import parse_size
 from memplan.errors import BadInput
@@ -22,7 +23,7 @@ def allocator_from(environment: Mapping[str, str]) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    gpu: str
+    gpu: GpuProfile
     budget: int | None
     allocator: str | None  # None: whatever the traced program's environment says
     steps: int | None  # None: all
@@ -40,7 +41,7 @@ class Settings:
         if routing not in ("balanced", "worst"):
             raise BadInput(f"routing is {routing!r}: choose 'balanced' or 'worst'")
         return Settings(
-            gpu=profile.name,
+            gpu=profile,
             budget=None if budget is None else parse_size(budget, profile.total_memory),
             allocator=allocator,
             steps=None if steps == "all" else int(steps),

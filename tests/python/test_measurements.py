@@ -10,7 +10,12 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+from memplan import BadInput
 from memplan._cache import Cache, Measurement, Platform
+from memplan._calibration import profile_name
+from memplan._gpu_profile import GpuProfile
+from memplan._gpus import find_gpu
 from memplan._probe import Probe, Unmeasurable
 
 H100 = Platform.of_this_torch("NVIDIA H100 80GB HBM3")
@@ -53,6 +58,28 @@ def test_export_clear_and_import(memplan_cli):
     Path("utf16.json").write_text(Path("team.json").read_text(), encoding="utf-16")
     cache("import", "utf16.json")
     assert Cache().read(H100) == {CALL: FOUND} and CALL in cache("list", "--calls").stdout
+
+
+def test_a_calibrated_profile_serves_an_unknown_card_and_travels(memplan_cli, trace):
+    name = profile_name("NVIDIA RTX A6000", 51_033_931_776)
+    card = dataclasses.replace(find_gpu("h100"), name=name, device_name="NVIDIA RTX A6000", total_memory=1 << 30)
+    Cache().store([], [card])
+    memplan_cli("cache", "export", "team.json", json_report=False)
+    Cache().clear()
+    assert "unknown GPU" in trace(SCRIPT, gpu="RTX A6000", status=2).stderr
+    memplan_cli("cache", "import", "team.json", json_report=False)
+    outcome = trace('assert "A6000" in torch.cuda.get_device_name()\n' + SCRIPT, gpu="RTX A6000")
+    assert (outcome.report["gpu"], outcome.report["limit"]) == ("rtxa6000-48gb", card.total_memory - card.context)
+    assert outcome.assumes("left in the cache")
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [{"major": "9"}, {"multiprocessors": 0}, {"context": 1 << 49}, {"name": ""}, {"half_tflops": float("nan")}],
+)
+def test_an_impossible_profile_is_refused(damage):
+    with pytest.raises(BadInput, match="profile"):
+        GpuProfile.from_json(dataclasses.asdict(find_gpu("h100")) | damage)
 
 
 def test_a_damaged_cache_is_set_aside(capsys):
@@ -101,3 +128,11 @@ def test_a_calibrated_trace_is_exact(memplan_cli, write_script):
     memplan_cli("calibrate", script, json_report=False)
     report = memplan_cli("trace", script).report
     assert (report["peak_requested"], report["ops"]["estimated"]) == (real, 0)
+
+
+@pytest.mark.gpu
+def test_calibrating_with_no_script_measures_the_profile(memplan_cli):
+    assert "TFLOP/s" in memplan_cli("calibrate", json_report=False).stdout
+    (gpu,) = Cache().profiles()
+    assert (gpu.device_name, gpu.total_memory) == (torch.cuda.get_device_name(), torch.cuda.mem_get_info()[1])
+    assert 200 << 20 < gpu.context < 2 << 30

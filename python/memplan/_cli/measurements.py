@@ -13,39 +13,56 @@ from memplan._cache import Cache
 from memplan._cache_exchange import export_cache, import_cache
 from memplan._cli import options
 from memplan._files import printable
-from memplan._gpus import local_gpu_name
+from memplan._gpu_profile import GpuProfile
+from memplan._gpus import known_gpus, local_gpu_name
 from memplan._settings import DEFAULT_STEPS, Settings
+from memplan._sizes import format_size
 from memplan._trace_script import trace_script
 from memplan.errors import Unsupported
 
 cache = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="List, export, import or clear measured ops.")
 
 
+def _describe(gpu: GpuProfile) -> str:
+    return printable(
+        f"{gpu.name} ({gpu.device_name}): {format_size(gpu.total_memory)}, of which the context takes "
+        f"{format_size(gpu.context)}; {gpu.half_tflops:.0f} TFLOP/s; memory {gpu.memory_gb_per_second:.0f} GB/s; "
+        f"copies {gpu.to_device_gb_per_second:.0f} GB/s in and {gpu.to_host_gb_per_second:.0f} GB/s out"
+    )
+
+
 def calibrate(
-    script: options.Script,
+    script: Annotated[Path | None, typer.Argument(metavar="[SCRIPT]", help="A training script.")] = None,
     arguments: options.ScriptArguments = None,
     steps: options.Steps = str(DEFAULT_STEPS),
     routing: options.Routing = "balanced",
 ) -> None:
-    """Measure a script's ops on the local GPU, one at a time, so that later traces are exact.
+    """Measure the local GPU, or a script's ops on it, so that later traces are exact.
 
     Example: memplan calibrate train.py --batch-size 8
     """
-    if local_gpu_name() is None:
+    local = local_gpu_name()
+    if local is None:
         raise Unsupported(
             "calibrating needs a GPU: run it on one, then carry the result over with `memplan cache export`"
         )
-    settings = Settings.parse(None, None, None, steps, routing)
-    run = functools.partial(trace_script, script, arguments or [], settings, options.tell)
-    print(f"Calibrated {_calibration.calibrate(run, settings.gpu, options.tell)} new calls on {settings.gpu}.")
+    if script is None or not any(gpu.measured and gpu.device_name == local for gpu in known_gpus()):
+        print(f"Measured {_describe(_calibration.measure_profile())}.")
+    if script is not None:
+        settings = Settings.parse(None, None, None, steps, routing)
+        run = functools.partial(trace_script, script, arguments or [], settings, options.tell)
+        count = _calibration.calibrate(run, settings.gpu, options.tell)
+        print(f"Calibrated {count} new calls on {settings.gpu.name}.")
 
 
 @cache.command("list")
 def list_measurements(calls: Annotated[bool, typer.Option("--calls", help="Show each call too.")] = False) -> None:
-    """Show how many calls are measured, for each GPU and torch."""
+    """Show the measured profiles, and how many calls are measured for each GPU and torch."""
     store = Cache()
-    platforms = store.platforms()
-    print(f"{store.path}{'' if platforms else ' is empty'}")
+    platforms, profiles = store.platforms(), store.profiles()
+    print(f"{store.path}{'' if platforms or profiles else ' is empty'}")
+    for gpu in profiles:
+        print(_describe(gpu))
     for platform, count in platforms.items():
         print(printable(f"{platform}: {count} calls"))
         for call, found in store.read(platform).items() if calls else ():
@@ -54,7 +71,7 @@ def list_measurements(calls: Annotated[bool, typer.Option("--calls", help="Show 
 
 @cache.command("export")
 def export_measurements(file: Path) -> None:
-    """Write every measurement to a JSON file."""
+    """Write every measurement and profile to a JSON file."""
     print(f"Exported {export_cache(Cache(), file)} measurements.")
 
 
@@ -66,5 +83,5 @@ def import_measurements(file: Path) -> None:
 
 @cache.command()
 def clear() -> None:
-    """Remove every measurement."""
+    """Remove every measurement and profile."""
     print(f"Removed {Cache().clear()} measurements.")

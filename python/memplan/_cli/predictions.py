@@ -87,6 +87,6 @@ def replay(
     allocator = saved.properties.get("allocator", "") if allocator is None else allocator
     settings = Settings.parse(gpu or saved.gpu, budget, allocator, "all", "balanced")
     notes = []
-    if settings.gpu != saved.gpu:
+    if settings.gpu.name != saved.gpu:
         notes.append(f"The trace was made for {saved.gpu}, and keeps that GPU's kernels and workspaces.")
     _conclude(build_report(saved, settings.gpu, allocator, settings.budget, notes), json)

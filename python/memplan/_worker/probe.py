@@ -11,6 +11,7 @@ import torch
 
 from memplan._build_check import check_torch
 from memplan._cache import Platform
+from memplan._gpu_profile import GpuProfile
 from memplan._process import Channel
 from memplan.errors import MemplanError, Unsupported
 
@@ -26,25 +27,26 @@ def _platform(device: str) -> Platform:
     return Platform.of_this_torch(torch.cuda.get_device_name())
 
 
-def _has_modelled_results(call: str, footprint: str) -> bool:
+def _has_modelled_results(call: str, footprint: str, gpu: GpuProfile) -> bool:
     from memplan import _tracer
 
     def layouts(text: str) -> str:
         return re.sub(r"#\d+", "", text.partition("=>")[2])
 
     try:
-        return layouts(_tracer.model(call, torch.cuda.get_device_name())[0]) == layouts(footprint)
+        return layouts(_tracer.model(call, gpu)[0]) == layouts(footprint)
     except Exception:
         return False
 
 
-def _measure(call: str, device: str) -> dict[str, Any]:
+def _measure(device: str, call: str, compare_on: dict[str, Any] | None) -> dict[str, Any]:
     from memplan import _tracer
 
     on_gpu = device != "cpu"
     try:
         measured = _tracer.measure(call, device, torch.cuda.get_device_capability()[0] if on_gpu else 0)
-        return {"measured": measured, "as_modelled": on_gpu and _has_modelled_results(call, measured[1])}
+        surprised = compare_on and not _has_modelled_results(call, measured[1], GpuProfile(**compare_on))
+        return {"measured": measured, "surprised": surprised}
     except Exception as error:
         return {"error": str(error).partition("\n")[0]}
     finally:
@@ -66,4 +68,4 @@ def main(channel: Channel, device: str) -> None:
     meta_kernels.install()
     with contextlib.suppress(EOFError):
         while True:
-            channel.send(_measure(channel.receive(), device))
+            channel.send(_measure(device, *channel.receive()))

@@ -15,6 +15,7 @@ from memplan import _core
 from memplan._build_check import check_torch
 from memplan._cache import Cache, Measurement
 from memplan._files import printable
+from memplan._gpu_profile import GpuProfile
 from memplan._job import Job
 from memplan._settings import Settings, allocator_from
 from memplan._sources import classify
@@ -26,7 +27,7 @@ _REFUSAL = "memplan cannot trace this: "
 _NEEDS_DRIVER = ("CUDA driver", "NVIDIA driver", "No CUDA GPUs", "no CUDA-capable", "active drivers", "libcuda")
 
 
-def take_over(gpu: str) -> None:
+def take_over(gpu: GpuProfile) -> None:
     """Installs the virtual device. Libraries that look for a GPU when they are imported will find it."""
     check_torch()
     from memplan import _tracer
@@ -34,7 +35,7 @@ def take_over(gpu: str) -> None:
 
     _tracer.start(gpu, False, None)
     _tracer.locate_sources(classify)
-    install_all(_core.find_gpu(gpu))
+    install_all(gpu)
 
 
 def _own_traceback(error: BaseException) -> str:
@@ -62,6 +63,7 @@ class Session:
     def __init__(self, job: Job, settings: Settings) -> None:
         self._job = job
         self._settings = settings
+        self._gpu = settings.gpu
         self._process = os.getpid()
         self._overlay = Overlay(job.diverted, job.made_folders)
         self._unmeasured: list[str] = []
@@ -86,15 +88,15 @@ class Session:
         self.finish()
 
     def _begin(self) -> None:
-        take_over(self._settings.gpu)
+        take_over(self._gpu)
         from memplan import _tracer
         from memplan._worker import checkpoints
         from memplan._worker.torch_internals import cuda_memory
         from memplan._worker.training import Training
 
-        _tracer.start(self._settings.gpu, self._settings.routing == "worst", self._find_measurement)
+        _tracer.start(self._gpu, self._settings.routing == "worst", self._find_measurement)
         self._read_cache()
-        cuda_memory.install(_core.find_gpu(self._settings.gpu), self._allocator)
+        cuda_memory.install(self._gpu, self._allocator)
         self.training = Training(self._settings.steps, self._count_step, self._stop_early)
         self._progress = os.open(self._job.progress, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         self._overlay.on_divert = checkpoints.note_diverted
@@ -104,15 +106,14 @@ class Session:
     def _read_cache(self) -> None:
         from memplan import _tracer
 
-        gpu = _core.find_gpu(self._settings.gpu)
         try:
             cache = Cache()
-            if platform := cache.platform_for(gpu):
+            if platform := cache.platform_for(self._gpu):
                 self._measured = cache.read(platform)
                 _tracer.assume(f"Measured footprints are those cached for {printable(str(platform))}.")
         except MemplanError as error:
             _tracer.assume(f"No measurement was used: {printable(str(error))}.")
-        if gpu.major != 9 or not _core.BUILT_FOR_TORCH.startswith("2.11."):
+        if self._gpu.major != 9 or not _core.BUILT_FOR_TORCH.startswith("2.11."):
             _tracer.assume(
                 "The rules for kernels' temporaries were checked on Hopper GPUs under torch 2.11, and are taken to "
                 "hold here too; `memplan calibrate` measures them."

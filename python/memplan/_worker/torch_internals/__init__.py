@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from memplan import _core
+from memplan._gpu_profile import GpuProfile
 from memplan._worker.torch_internals import cuda_device, foreign_kernels, meta_kernels, serialization
 
 _installed = False
 
 
-def install_all(gpu: _core.GpuProfile) -> None:
+def install_all(gpu: GpuProfile) -> None:
     global _installed
     cuda_device.describe(gpu)
     if not _installed:

@@ -10,7 +10,8 @@ from typing import Any, Self
 import torch
 import torch.backends.cudnn.rnn
 
-from memplan import _core, _tracer
+from memplan import _tracer
+from memplan._gpu_profile import GpuProfile
 from memplan._worker.patching import Function, replace, wrap
 
 _CUDA = 1  # c10::DeviceType::CUDA
@@ -53,7 +54,7 @@ class Event(torch.Event):
         return 1.0
 
 
-def describe(gpu: _core.GpuProfile) -> None:
+def describe(gpu: GpuProfile) -> None:
     vars(_properties).update(
         name=gpu.device_name,
         major=gpu.major,

@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from memplan import _core, _tracer
+from memplan import _tracer
+from memplan._gpu_profile import GpuProfile
 from memplan._worker.patching import replace
 
 _POOLS = ("all", "small_pool", "large_pool")
@@ -22,7 +23,7 @@ def _counter(current: int = 0, peak: int = 0) -> dict[str, int]:
 
 
 class _Memory:
-    def __init__(self, gpu: _core.GpuProfile, settings: Callable[[], str]) -> None:
+    def __init__(self, gpu: GpuProfile, settings: Callable[[], str]) -> None:
         self._gpu = gpu
         self._settings = settings
         self.fraction = 1.0
@@ -59,7 +60,7 @@ def _skip_snapshots(*_: Any, **__: Any) -> dict[str, Any]:
     return {"segments": [], "device_traces": [[]]}
 
 
-def install(gpu: _core.GpuProfile, settings: Callable[[], str]) -> None:
+def install(gpu: GpuProfile, settings: Callable[[], str]) -> None:
     memory = _Memory(gpu, settings)
 
     def reset_peaks(_: int) -> None:

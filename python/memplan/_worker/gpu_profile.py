@@ -1,0 +1,78 @@
+"""The worker that measures the local GPU's context and rates."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from memplan._process import Channel
+
+_COPY_BYTES = 512 << 20
+_MATRIX_SIDE = 8192
+
+
+def _seconds(action: Callable[[], object], repeats: int = 10) -> float:
+    action()
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        action()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) / repeats
+
+
+def _outside_allocator(half: torch.dtype) -> int:
+    """Kernels load on first use, so this first runs the kinds of op that a training step has."""
+    x = torch.randn(8, 64, 64, 64, device="cuda", requires_grad=True)
+    for mixed in (False, True):
+        with torch.autocast("cuda", half, enabled=mixed):
+            results = (
+                x @ x,
+                F.scaled_dot_product_attention(x, x, x),
+                F.batch_norm(F.conv2d(x, x[..., :3, :3]), None, None, training=True),
+                F.cross_entropy(F.layer_norm(x, (64,)).flatten(1), x[:, 0, 0, 0].abs().long()),
+            )
+        torch.autograd.backward([result.sum() for result in results])
+    torch.optim.AdamW([x]).step()
+    torch.cuda.synchronize()
+    free, total = torch.cuda.mem_get_info()
+    return total - free - torch.cuda.memory_reserved()
+
+
+def _rates(half: torch.dtype) -> dict[str, float]:
+    matrix = torch.randn(_MATRIX_SIDE, _MATRIX_SIDE, device="cuda", dtype=half)
+    device, other = (torch.empty(_COPY_BYTES, dtype=torch.uint8, device="cuda") for _ in range(2))
+    host = torch.empty(_COPY_BYTES, dtype=torch.uint8, pin_memory=True)
+    gigabytes = _COPY_BYTES / 1e9
+    return {
+        "half_tflops": 2 * _MATRIX_SIDE**3 / _seconds(lambda: matrix @ matrix) / 1e12,
+        "memory_gb_per_second": 2 * gigabytes / _seconds(lambda: device.copy_(other)),
+        "to_device_gb_per_second": gigabytes / _seconds(lambda: device.copy_(host, non_blocking=True)),
+        "to_host_gb_per_second": gigabytes / _seconds(lambda: host.copy_(device, non_blocking=True)),
+    }
+
+
+def _measure() -> dict[str, Any]:
+    card = torch.cuda.get_device_properties(0)
+    half = torch.bfloat16 if card.major >= 8 else torch.float16
+    return {
+        "device_name": card.name,
+        "major": card.major,
+        "minor": card.minor,
+        "multiprocessors": card.multi_processor_count,
+        "threads_per_multiprocessor": card.max_threads_per_multi_processor,
+        "total_memory": torch.cuda.mem_get_info()[1],
+        "outside_allocator": _outside_allocator(half),
+        **_rates(half),
+    }
+
+
+def main(channel: Channel) -> None:
+    try:
+        channel.send(_measure())
+    except Exception as error:
+        channel.send({"error": str(error).partition("\n")[0]})
