@@ -1,6 +1,6 @@
-"""Records which workspaces cuDNN falls back to when memory is short: python bench/record_fallbacks.py OUT.json [SEED]
+"""Records which workspaces cuDNN falls back to when memory is short: python bench/record_fallbacks.py [SEED] > OUT
 
-For each convolution pass: the workspaces that it asked for in vain, in order, and the one that it then ran with.
+Each line is one convolution pass: the workspaces that it asked for in vain, in order, and the one that it then ran with.
 The last is null if the convolution failed.
 """
 
@@ -10,7 +10,6 @@ import itertools
 import json
 import sys
 import time
-from pathlib import Path
 from random import Random
 from typing import Any
 
@@ -50,10 +49,6 @@ def starve(call: Any) -> dict[str, Any] | None:
 
 
 class Starving(TorchDispatchMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.rows: list[dict[str, Any]] = []
-
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         passes = {}
         if op is aten.convolution.default:
@@ -63,15 +58,14 @@ class Starving(TorchDispatchMode):
         for name, arguments in passes.items():
             if row := starve(lambda arguments=arguments: op(*arguments)):
                 operands = [f"{a.dtype} {list(a.shape)} {list(a.stride())}" for a in args[:3] if a is not None]
-                self.rows.append({"pass": name, "operands": operands, **row})
+                print(json.dumps({"pass": name, "operands": operands, **row}), flush=True)
         return op(*args, **kwargs or {})
 
 
 if __name__ == "__main__":
     deadline = time.monotonic() + SECONDS
-    with Starving() as mode:
-        for seed in itertools.count(int(sys.argv[2]) if len(sys.argv) > 2 else 0):
+    with Starving():
+        for seed in itertools.count(int(sys.argv[1]) if len(sys.argv) > 1 else 0):
             if time.monotonic() > deadline:
                 break
             FAMILIES["convolution"](Random(f"fallback {seed}"))
-    Path(sys.argv[1]).write_text(json.dumps(mode.rows))

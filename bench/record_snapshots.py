@@ -37,10 +37,10 @@ def train(batch: int, steps: int, kept: list[torch.Tensor] | None = None) -> Non
 
 
 def fragment() -> None:
-    anchors = []
-    for size in range(150, 400, 30):
-        buffer(size * MIB)
-        anchors.append(buffer(size * MIB // 8))
+    scratch = [buffer(200 * MIB) for _ in range(4)]
+    del scratch
+    kept = [buffer(20 * MIB) for _ in range(40)][::10]
+    kept.append(buffer(300 * MIB))
 
 
 def share_streams_and_pools() -> None:

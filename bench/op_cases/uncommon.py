@@ -38,7 +38,8 @@ def selection(random: Random) -> None:
         lambda: x.detach().cumprod(dim), lambda: x.detach().logcumsumexp(dim),
         lambda: torch.multinomial(x.detach().flatten(0, max(0, x.dim() - 2)), 1),
         lambda: torch.multinomial(x.detach().flatten(0, max(0, x.dim() - 2)), length(random, 64, 2), True),
-        lambda: torch.searchsorted(x.detach(), x.detach()), lambda: torch.bucketize(x.detach(), x.detach().flatten()[:64]),
+        lambda: torch.searchsorted(x.detach(), x.detach()),
+        lambda: torch.bucketize(x.detach(), x.detach().flatten()[:64]),
     ]  # fmt: skip
     backward(random, random.choice(cases)())
 
