@@ -1,6 +1,6 @@
 """Records which workspaces cuDNN falls back to when memory is short: python bench/record_fallbacks.py [SEED] > OUT
 
-Each line is one convolution pass: the workspaces that it asked for in vain, in order, and the one that it then ran with.
+Each line is one convolution pass: the workspaces that it asked for in vain, and the one that it then ran with.
 The last is null if the convolution failed.
 """
 
