@@ -14,7 +14,7 @@ constexpr Bytes part(Bytes bytes) { return round_up(bytes, 256); }
 constexpr Bytes radix_sort(std::int64_t count, Bytes key, Bytes value, std::int64_t bits) {
   const bool wide = key == 8 || value == 8;
   if (count <= (wide ? 2304 : 4864)) return 1;
-  std::int64_t tile = 5888;
+  std::int64_t tile = key == 4 && value == 4 ? 6528 : 5888;
   if (wide) tile = value == 0 ? 5760 : key == 8 ? 4608 : key == 4 ? 5376 : 5632;
   const std::int64_t passes = ceil_div(bits, 8);
   const Bytes spare = passes > 1 ? part(count * key) + part(count * value) : 0;
@@ -28,8 +28,10 @@ constexpr Bytes tile_state(std::int64_t tiles, Bytes item) {
   return state + 256 + kSlack;
 }
 
-constexpr Bytes scan(std::int64_t count, Bytes item) {
-  return tile_state(ceil_div(count, item == 8 ? 896 : item == 4 ? 3072 : 3840), item);
+// Only inclusive sums have a tuning of their own.
+constexpr Bytes scan(std::int64_t count, Bytes item, bool is_sum = true) {
+  const std::int64_t tile = item == 8 ? 896 : item != 4 ? 3840 : is_sum ? 3072 : 1920;
+  return tile_state(ceil_div(count, tile), item);
 }
 
 constexpr Bytes unique_by_key(std::int64_t count) { return tile_state(ceil_div(count, 4480), 8); }

@@ -1,59 +1,12 @@
-// Embeddings, advanced indexing, gathers and scatters.
+// Advanced indexing, gathers and scatters.
 #include <bit>
 
 #include "ops/rules/cub.h"
+#include "ops/rules/reduce_kernel.h"
 #include "ops/rules/rules.h"
 
 namespace memplan::rules {
 namespace {
-
-// Few enough for one kernel that needs no sort.
-constexpr std::int64_t kFewIndices = 3072;
-
-// Sorts the indices, then sums each run of equal ones in pieces of ten rows.
-void embedding_backward(Sketch& s) {
-  const TensorSpec& gradient = s.tensor(0);
-  const TensorSpec& indices = s.tensor(1);
-  const std::int64_t count = indices.numel();
-  const std::int64_t width = gradient.size(-1);
-  const Bytes index = item_bytes(indices.dtype);
-  const TensorSpec table = TensorSpec::contiguous(gradient.dtype, {s.argument(2).integer(), width});
-  const bool by_frequency = s.argument(4).flag();
-  const Packed packed(s, {1, 0});
-  if (count <= kFewIndices && !by_frequency) {
-    s.output(0, table);
-    return;
-  }
-  const Buffer sorted = s.copy(indices);
-  const Buffer positions = s.copy(indices);
-  {
-    const Buffer range = s.copy(indices);
-    s.scratch(cub::radix_sort(count, index, index, 8 * index));
-  }
-  const Buffer frequencies =
-      by_frequency ? s.estimate(count * index, 2 * count * index + kMiB) : Buffer();
-  s.output(0, table);
-  const Buffer run_starts = s.copy(indices);
-  const Buffer run_count = s.temporary(8);
-  {
-    const Buffer distinct = s.copy(indices);
-    s.scratch(cub::unique_by_key(count));
-  }
-  const std::int64_t runs = std::min(count, table.size(0));
-  const std::int64_t pieces = count / 10 + runs;
-  const Buffer pieces_per_run = s.temporary(runs * index);
-  const Buffer first_pieces = s.temporary(runs * index);
-  s.scratch(cub::scan(runs, index));
-  const Buffer piece_count = s.temporary(8);
-  const Buffer piece_starts = s.temporary(pieces * index);
-  const Bytes row = width * item_bytes(accumulator(gradient.dtype));
-  // Long runs that could not fill the GPU are added straight into the table.
-  const bool atomic =
-      !s.flags().deterministic && pieces > 4 * runs &&
-      runs * ceil_div(width, 1024) < std::int64_t{4} * s.target().gpu.multiprocessors;
-  const Buffer sums_or_owners = s.temporary(pieces * (atomic ? index : row));
-  if (atomic && is_half(gradient.dtype)) s.scratch(table.size(0) * row);
-}
 
 // The defined tensors of an index list, and the shape to which they broadcast.
 struct Indices {
@@ -105,23 +58,20 @@ void through_common_strides(Sketch& s) {
   while (!copies.empty()) copies.pop_back();
 }
 
-// To accumulate, it folds the indices into one and sorts it.
-void index_put(Sketch& s) {
-  if (!s.argument(3).flag() && !s.flags().deterministic) {
-    through_common_strides(s);
-    return;
-  }
-  s.outputs();
-  const TensorSpec& self = s.tensor(0);
-  const Indices indices(s.argument(1));
+// Folds the indices into one, and sorts it.
+void put_through_sort(Sketch& s, const TensorSpec& self, const Indices& indices,
+                      const TensorSpec& values, bool checked = true) {
   const Buffer packed_self = s.contiguous(self);
   Buffer folded;
   std::int64_t slices = 1;
   for (std::size_t i = 0; i < indices.tensors.size(); ++i) {
     // Checks the largest and the smallest index.
-    for (int bound = 0; bound < 2 && !s.argument(4).flag(); ++bound) {
+    for (int bound = 0; bound < 2 && checked; ++bound) {
       const Buffer extreme = s.temporary(8);
-      s.contiguous(indices.expanded(indices.tensors[i])).reset();
+      const TensorSpec index = indices.expanded(indices.tensors[i]);
+      Buffer packed = s.contiguous(index);
+      reduce_kernel(s, index.packed(), {}, {.bytes = 8});
+      packed.reset();
       s.scratch(1);
     }
     Buffer wrapped = s.temporary(indices.bytes());
@@ -131,18 +81,42 @@ void index_put(Sketch& s) {
     slices *= self.size(indices.dims[i]);
   }
   if (slices == 0 || indices.dims.empty()) return;
-  const TensorSpec& values = s.tensor(2);
   const std::int64_t written = self.numel() / slices * product(indices.sizes);
   const Buffer packed_values = s.temporary(
       values.numel() == written && values.is_contiguous() ? 0 : written * item_bytes(self.dtype));
   const Buffer sorted = s.temporary(indices.bytes());
   const Buffer positions = s.temporary(indices.bytes());
-  const Buffer range = s.temporary(indices.bytes());
+  const Buffer range = arange(s, product(indices.sizes));
   const auto largest =
       product(std::span(self.sizes).first(static_cast<std::size_t>(indices.dims.back()) + 1)) - 1;
   const auto bits =
       static_cast<std::int64_t>(std::bit_width(static_cast<std::uint64_t>(largest) | 1U));
   s.scratch(cub::radix_sort(product(indices.sizes), 8, 8, bits));
+}
+
+void index_put(Sketch& s) {
+  if (!s.argument(3).flag() && !s.flags().deterministic) {
+    through_common_strides(s);
+    return;
+  }
+  s.outputs();
+  put_through_sort(s, s.tensor(0), Indices(s.argument(1)), s.tensor(2), !s.argument(4).flag());
+}
+
+void index_select(Sketch& s) {
+  s.outputs();
+  if (s.inferred(0).numel() > 0) fill_resized(s, item_bytes(s.tensor(0).dtype));
+}
+
+// index_add and index_copy. The first scales its source.
+template <bool scales>
+void along_one_dimension(Sketch& s) {
+  s.outputs();
+  if (!s.flags().deterministic || s.tensor(0).rank() == 0 || s.tensor(2).numel() == 0) return;
+  Value::List list(s.tensor(0).axis(s.argument(1).integer()));
+  list.push_back(s.argument(2));
+  const Buffer scaled = s.copy_if(scales, s.tensor(3));
+  put_through_sort(s, s.inferred(0), Indices({list}), scales ? s.tensor(3).like() : s.tensor(3));
 }
 
 void masked_scatter(Sketch& s) {
@@ -156,9 +130,26 @@ void masked_scatter(Sketch& s) {
   const Packed source(s, {2});
 }
 
-// Under deterministic algorithms these go through a sort instead.
+// Under deterministic algorithms, it counts along every other dimension and puts through a sort.
 void scatter(Sketch& s) {
-  if (s.flags().deterministic) unknown_temporaries(s);
+  s.outputs();
+  const TensorSpec& index = s.tensor(2);
+  const auto* source = std::get_if<TensorSpec>(&s.argument(3).held);
+  if (!s.flags().deterministic || source == nullptr || index.numel() == 0) return;
+  Value::List list;
+  std::vector<Buffer> ranges;
+  for (std::size_t dim = 0; dim < index.sizes.size(); ++dim) {
+    TensorSpec along = index;
+    if (dim != index.axis(s.argument(1).integer())) {
+      ranges.push_back(arange(s, index.sizes[dim]));
+      along.strides.assign(index.sizes.size(), 0);
+      along.strides[dim] = 1;
+    }
+    list.push_back({along});
+  }
+  TensorSpec values = *source;
+  values.sizes = index.sizes;
+  put_through_sort(s, s.inferred(0), Indices({list}), values);
 }
 
 // A mean also counts what reached each element.
@@ -176,17 +167,16 @@ void unfold_backward(Sketch& s) {
 }  // namespace
 
 void add_indexing(Table& table) {
-  add(table, {"embedding_dense_backward"}, embedding_backward);
   add(table, {"index"}, through_common_strides);
   add(table, {"_index_put_impl_"}, index_put);
   add(table, {"masked_scatter_"}, masked_scatter);
-  add(table,
-      {"scatter", "scatter_", "scatter_add", "scatter_add_", "index_add", "index_add_",
-       "index_copy", "index_copy_"},
-      scatter);
+  add(table, {"scatter", "scatter_", "scatter_add", "scatter_add_"}, scatter);
+  add(table, {"index_add", "index_add_"}, along_one_dimension<true>);
+  add(table, {"index_copy", "index_copy_"}, along_one_dimension<false>);
+  add(table, {"index_select"}, index_select);
   add(table, {"scatter_reduce", "scatter_reduce_"}, scatter_reduce);
   add(table, {"unfold_backward"}, unfold_backward);
-  add(table, {"index_select", "gather", "index_fill_", "take", "put_"}, results_only);
+  add(table, {"gather", "index_fill_", "take", "put_"}, results_only);
 }
 
 }  // namespace memplan::rules

@@ -16,7 +16,8 @@ struct Network {
         hidden(s.argument(first + 1).integer()),
         projection(s.argument(first + 2).integer()),
         layers(s.argument(first + 3).integer()),
-        packed(!s.argument(first + 8).list().empty()),
+        packed_steps(std::ssize(s.argument(first + 8).list())),
+        packed(packed_steps > 0),
         batch_first(s.argument(first + 4).flag() && !packed),
         dropout(s.argument(first + 5).flag()),
         training(s.argument(first + 6).flag()),
@@ -25,6 +26,9 @@ struct Network {
   [[nodiscard]] std::int64_t gates() const { return mode == kLstm ? 4 : mode == kGru ? 3 : 1; }
   [[nodiscard]] std::int64_t width() const { return projection > 0 ? projection : hidden; }
   [[nodiscard]] std::int64_t tokens() const { return input.numel() / input.size(-1); }
+  [[nodiscard]] std::int64_t steps(std::int64_t batch) const {
+    return packed ? packed_steps : tokens() / std::max<std::int64_t>(batch, 1);
+  }
 
   [[nodiscard]] TensorSpec time_major(const TensorSpec& t) const {
     return batch_first ? t.transposed(0, 1) : t;
@@ -50,6 +54,7 @@ struct Network {
   std::int64_t hidden;
   std::int64_t projection;
   std::int64_t layers;
+  std::int64_t packed_steps;
   bool packed;
   bool batch_first;
   bool dropout;
@@ -57,14 +62,37 @@ struct Network {
   std::int64_t directions;
 };
 
+// Fitted to what cuDNN reports (bench/record_rnn_workspaces.py): the larger of the needs of the
+// forward and the backward pass.
 Buffer workspace(Sketch& s, const Network& net) {
-  // Four gates whatever the cell, two copies of the input, the weights, and 8 MiB for each layer
-  // and direction. Small networks take just this; larger ones take more, by no known rule.
-  const Bytes column = net.tokens() * item_bytes(net.input.dtype);
-  const Bytes bytes = column * (4 * net.hidden * net.directions + 2 * net.input.size(-1)) +
-                      net.flat_weights().bytes() + net.layers * net.directions * 8 * kMiB;
-  // Narrow networks split their weight gradients over tokens, at up to 16 KiB a token.
-  return s.estimate(bytes, 2 * bytes + net.tokens() * net.directions * 16 * kKiB);
+  const Bytes item = item_bytes(net.input.dtype);
+  const std::int64_t inputs = net.input.size(-1);
+  const std::int64_t batch = s.tensor(4).size(1);
+  const std::int64_t steps = net.steps(batch);
+  const bool lstm = net.mode == kLstm;
+  const Bytes column = net.tokens() * item;
+  const Bytes state = batch * net.hidden * item;
+  const Bytes states = net.layers * net.directions * state;
+  // cuDNN repacks the input and the output of a padded batch.
+  const Bytes repacked = net.packed ? 0 : column * (inputs + net.directions * net.width());
+
+  Bytes forward = repacked + states * (lstm && !net.packed ? 6 : 2);
+  Bytes backward = 2 * repacked + states * (lstm ? 11 : 3 + 2 * net.directions);
+  if (net.directions == 1) {
+    forward += net.gates() * (std::min<std::int64_t>(steps, 256) * state + states);
+    backward += column * std::max(inputs, net.hidden);
+    backward += state * (net.layers == 1 ? steps : (net.layers + 1) * (steps < 24 ? 1 : 8));
+  } else {
+    forward += column * net.hidden * (2 * net.gates() + 4);
+    backward += 4 * column * std::max(inputs, net.hidden * std::min<std::int64_t>(net.layers, 2));
+    if (lstm || net.layers == 1 || inputs > net.hidden) backward += 2 * column * net.hidden;
+  }
+  const Bytes biases = 2 * net.gates() * net.hidden * net.layers * net.directions * item;
+  const Bytes bytes = net.layers * net.directions * 8 * kMiB + net.flat_weights().bytes() - biases +
+                      std::max(forward, net.training ? backward : 0);
+  // For narrow networks PyTorch may pick a persistent algorithm, which takes up to 16 KiB a token.
+  const Bytes persistent = net.hidden <= 384 ? net.tokens() * net.directions * 16 * kKiB : 0;
+  return s.estimate(bytes, bytes + bytes / 2 + persistent);
 }
 
 Bytes reserve_bytes(const Network& net) {

@@ -123,9 +123,11 @@ void add_resampling(Table& table) {
        "upsample_nearest1d", "_upsample_nearest_exact1d", "upsample_nearest1d_backward",
        "_upsample_nearest_exact1d_backward", "upsample_nearest3d_backward",
        "_upsample_nearest_exact3d_backward", "upsample_linear1d_backward",
-       "upsample_bicubic2d_backward", "_upsample_bilinear2d_aa", "_upsample_bilinear2d_aa_backward",
-       "reflection_pad1d", "reflection_pad1d_backward", "reflection_pad3d"},
+       "upsample_bicubic2d_backward", "_upsample_bicubic2d_aa_backward",
+       "_upsample_bilinear2d_aa_backward", "reflection_pad1d", "reflection_pad1d_backward",
+       "reflection_pad3d"},
       results_then_packed<0>);
+  add(table, {"_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"}, staged<0>);
   add(table, {"reflection_pad2d"}, reflection_pad_2d);
   add(table, {"reflection_pad2d_backward"}, reflection_pad_2d_backward);
   add(table, {"cudnn_grid_sampler"}, cudnn_grid_sampler);

@@ -20,6 +20,7 @@ inline void add(Table& table, std::initializer_list<std::string_view> ops, Rule 
 void add_attention(Table& table);
 void add_convolution(Table& table);
 void add_elementwise(Table& table);
+void add_embedding(Table& table);
 void add_indexing(Table& table);
 void add_loss(Table& table);
 void add_matmul(Table& table);
@@ -30,8 +31,8 @@ void add_resampling(Table& table);
 void add_sorting(Table& table);
 
 inline constexpr std::array kFamilies{
-    add_attention,     add_convolution, add_elementwise, add_indexing,   add_loss,   add_matmul,
-    add_normalization, add_recurrent,   add_reduction,   add_resampling, add_sorting};
+    add_attention, add_convolution,   add_elementwise, add_embedding, add_indexing,   add_loss,
+    add_matmul,    add_normalization, add_recurrent,   add_reduction, add_resampling, add_sorting};
 
 // Allocates the results and nothing else.
 inline void results_only(Sketch& s) { s.outputs(); }
@@ -57,6 +58,17 @@ template <std::size_t... arguments>
 void results_then_packed(Sketch& s) {
   s.outputs();
   const Packed packed(s, {arguments...});
+}
+
+// Deterministic mode fills what a resize adds, through a one-element tensor.
+inline void fill_resized(Sketch& s, Bytes item) {
+  if (s.flags().deterministic) s.scratch(item);
+}
+
+[[nodiscard]] inline Buffer arange(Sketch& s, std::int64_t count, Bytes item = 8) {
+  Buffer range = s.temporary(count * item);
+  fill_resized(s, item);
+  return range;
 }
 
 // For a case that no rule covers.

@@ -41,7 +41,7 @@ void sort(Sketch& s) {
   const TensorSpec& input = s.tensor(0);
   const std::int64_t length = row_length(input, s.argument(2));
   if (length <= kShortRow || input.numel() == 0) {
-    if (input.rank() > 0 && input.numel() > 0) s.scratch(8 * length);
+    if (input.rank() > 0 && input.numel() > 0) arange(s, length).reset();
     return;
   }
   const std::int64_t dim = s.argument(2).integer();
@@ -98,6 +98,7 @@ void topk(Sketch& s) {
   }
 }
 
+template <bool is_sum>
 void scan(Sketch& s) {
   s.outputs();
   const TensorSpec& input = s.tensor(0);
@@ -106,8 +107,51 @@ void scan(Sketch& s) {
   const bool cast = dtype != input.dtype;
   const Buffer converted = s.copy_if(cast, input.like(dtype));
   const Buffer packed = s.contiguous(cast ? input.like(dtype) : input);
-  if (input.numel() == row_length(input, s.argument(1)))
-    s.scratch(cub::scan(input.numel(), item_bytes(dtype)));
+  if (input.numel() != row_length(input, s.argument(1))) return;
+  if (is_sum && s.flags().deterministic && is_floating(dtype)) {
+    const std::int64_t blocks = ceil_div(input.numel(), 8192);
+    s.scratch(item_bytes(dtype) * std::min<std::int64_t>(blocks, s.target().gpu.multiprocessors));
+  } else {
+    s.scratch(cub::scan(input.numel(), item_bytes(dtype), is_sum));
+  }
+}
+
+void log_sum_exp_scan(Sketch& s) {
+  const TensorSpec& input = s.tensor(0);
+  s.output(0, input.packed());
+  const Packed packed(s, {0});
+  if (input.rank() > 0 && input.numel() == row_length(input, s.argument(1)))
+    s.scratch(cub::scan(input.numel(), item_bytes(input.dtype), false));
+}
+
+void running_extreme(Sketch& s) {
+  s.no_results();
+  const Packed packed(s, {0});
+}
+
+void select_along_rows(Sketch& s) {
+  const Packed packed(s, {0});
+  s.outputs();
+}
+
+void search_sorted(Sketch& s) {
+  const bool has_sorter = s.tensor(5).defined();
+  has_sorter ? unknown_temporaries(s) : results_then_packed<1, 0>(s);
+}
+
+// Sorts everything, and takes the middle.
+void median(Sketch& s) {
+  const TensorSpec& input = s.tensor(0);
+  const Buffer flat = s.copy_if(input.rank() > 1 && !input.is_contiguous(), input);
+  const Bytes pairs = input.bytes() + 8 * input.numel();
+  s.estimate(2 * pairs + 8 * input.numel(), 4 * pairs + kMiB).reset();
+}
+
+// Normalised copies of the distribution, or noise of its size.
+void multinomial(Sketch& s) {
+  s.outputs();
+  const Bytes bytes = s.tensor(0).bytes();
+  s.estimate((s.argument(1).integer() > 1 ? 3 : 2) * bytes, 4 * bytes + kMiB).reset();
 }
 
 // Sorts random keys, with enough bits that nine times in ten no two are equal.
@@ -121,7 +165,7 @@ void random_permutation(Sketch& s) {
   const Bytes key = bits <= 32 ? 4 : 8;
   const Bytes value = item_bytes(s.inferred(0).dtype);
   s.scratch(value);
-  const std::array buffers{s.temporary(count * value), s.temporary(count * key),
+  const std::array buffers{arange(s, count, value), s.temporary(count * key),
                            s.temporary(count * key)};
   s.scratch(cub::radix_sort(count, key, value, bits));
 }
@@ -143,7 +187,15 @@ void nonzero(Sketch& s) {
 void add_sorting(Table& table) {
   add(table, {"sort.stable", "sort.values_stable"}, sort);
   add(table, {"topk"}, topk);
-  add(table, {"cumsum", "cumsum_", "cumprod", "cumprod_"}, scan);
+  add(table, {"cumsum", "cumsum_"}, scan<true>);
+  add(table, {"cumprod", "cumprod_"}, scan<false>);
+  add(table, {"_logcumsumexp"}, log_sum_exp_scan);
+  add(table, {"_cummax_helper", "_cummin_helper"}, running_extreme);
+  add(table, {"kthvalue.values", "median.dim_values", "nanmedian.dim_values"}, select_along_rows);
+  add(table, {"median", "nanmedian"}, median);
+  add(table, {"multinomial"}, multinomial);
+  add(table, {"bucketize.Tensor"}, results_then_packed<0, 1>);
+  add(table, {"searchsorted.Tensor"}, search_sorted);
   add(table, {"randperm"}, random_permutation);
   add(table, {"nonzero"}, nonzero);
 }

@@ -2,6 +2,7 @@
 
 import collections
 import json
+import lzma
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +16,7 @@ pytestmark = pytest.mark.skipif(not torch.__version__.startswith("2.11."), reaso
 
 # Calls in footprints.xz that the rules do not reproduce. Any other miss is a regression.
 KNOWN_MISSES = json.loads((DATA / "known_rule_misses.json").read_text())
+JOBS = json.loads((DATA / "peaks.json").read_text())["workloads"]
 HELD_OUT = json.loads((DATA / "held_out_peaks.json").read_text())["workloads"]
 
 
@@ -25,7 +27,7 @@ rows = [row for row in check_rules.compare([pathlib.Path({str(DATA / "footprints
 print(json.dumps([len(rows), [row.op for row in rows if not row.is_exact]]))
 """
     ruled, misses = json.loads(subprocess.check_output([sys.executable, "-c", program], cwd=ROOT / "bench"))
-    assert ruled > 17900 and collections.Counter(misses) == KNOWN_MISSES
+    assert ruled > 22000 and collections.Counter(misses) == KNOWN_MISSES
 
 
 def test_attention_takes_the_backend_that_the_gpu_took(memplan_cli):
@@ -34,12 +36,20 @@ def test_attention_takes_the_backend_that_the_gpu_took(memplan_cli):
 
 
 @pytest.mark.libraries
-@pytest.mark.parametrize(
-    ("job", "runs"),
-    json.loads((DATA / "peaks.json").read_text())["workloads"].items(),
-    ids=lambda value: value if isinstance(value, str) else "",
-)
-def test_a_jobs_peaks_are_predicted(memplan_cli, job, runs):
+@pytest.mark.parametrize("job", JOBS)
+def test_a_calibrated_job_is_exact(memplan_cli, job):
+    Path("cache.json").write_bytes(lzma.decompress((DATA / "calibrated_cache.json.xz").read_bytes()))
+    memplan_cli("cache", "import", "cache.json", json_report=False)
+    report = memplan_cli("trace", "--gpu", "h100", ROOT / "bench/jobs/workloads.py", job).report
+    assert report["peak_requested"] == JOBS[job]["default"]["peak_requested"]
+    assert report["peak_reserved"] == pytest.approx(JOBS[job]["default"]["peak_reserved"], rel=0.005)
+    assert report["ops"]["estimated"] == 0
+
+
+@pytest.mark.libraries
+@pytest.mark.parametrize("job", JOBS)
+def test_a_jobs_peaks_are_predicted(memplan_cli, job):
+    runs = JOBS[job]
     report = memplan_cli("trace", "--gpu", "h100", "--save-trace", "run", ROOT / "bench/jobs/workloads.py", job).report
     assert report["peak_allocated"] == pytest.approx(runs["default"]["peak_allocated"], rel=0.001)
     assert report["peak_reserved"] == pytest.approx(runs["default"]["peak_reserved"], rel=0.03)
