@@ -48,7 +48,8 @@ function(memplan_library name)
 endfunction()
 
 memplan_library(core FOLDERS core)
-memplan_library(memory FOLDERS memory USES memplan::core)
+find_package(Threads REQUIRED)
+memplan_library(memory FOLDERS memory USES memplan::core Threads::Threads)
 memplan_library(ops FOLDERS ops ops/rules USES memplan::core)
 
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ops/profiles/convolutions.txt)

@@ -28,6 +28,31 @@ void validate_tables(const Trace& trace) {
     require(std::max(allocation.shape, allocation.name) < trace.texts.size(),
             "an allocation names a missing text");
     require(allocation.category <= Category::kOther, "unknown category");
+    require(allocation.pool.number <= kMaxPools, "an allocation names an impossible pool");
+  }
+}
+
+void validate_placement(const Trace& trace) {
+  const Placement& placed = trace.recorded;
+  require(placed.addresses.empty() || placed.addresses.size() == trace.allocations.size(),
+          "addresses do not match allocations");
+  require(placed.inherited_allocations <= placed.addresses.size() &&
+              placed.inherited_segments <= placed.segments.size(),
+          "more is inherited than recorded");
+  for (AllocationId id = 0; id < placed.inherited_allocations; ++id) {
+    require(trace.events[id].kind == EventKind::kAlloc, "inherited allocations do not come first");
+  }
+  const auto is_address = [](Address address) { return 0 <= address && address < kUnlimited; };
+  require(std::ranges::all_of(placed.addresses, is_address), "an address is impossible");
+  require(std::ranges::is_sorted(placed.segments, {}, &SegmentChange::event),
+          "segments are out of order");
+  Bytes held = 0;
+  for (const SegmentChange& change : placed.segments) {
+    require(is_address(change.address) && 0 < change.bytes && change.bytes <= kMaxAllocation &&
+                change.event <= trace.events.size() && change.pool <= kMaxPools,
+            "a segment is impossible");
+    held += change.bytes;
+    require(held < kUnlimited, "more than 1 EiB of segments come and go");
   }
 }
 
@@ -49,7 +74,7 @@ void validate(const Trace& trace) {
   std::vector<bool> live;
   Bytes live_bytes = 0;
   for (const Event& event : trace.events) {
-    require(event.kind <= EventKind::kStepEnd, "unknown event");
+    require(event.kind <= EventKind::kFreeRequested, "unknown event");
     require(event.site < trace.sites.size(), "an event names a missing site");
     require(0 <= event.value && event.value <= kUnlimited, "an event has an impossible value");
     if (event.kind == EventKind::kAlloc) {
@@ -58,7 +83,8 @@ void validate(const Trace& trace) {
       live.push_back(true);
       live_bytes += trace.allocations[event.allocation].upper_bytes;
       require(live_bytes < kUnlimited / 4, "more than 256 PiB are alive");
-    } else if (event.kind == EventKind::kFree || event.kind == EventKind::kRecordStream) {
+    } else if (event.kind == EventKind::kFree || event.kind == EventKind::kRecordStream ||
+               event.kind == EventKind::kFreeRequested) {
       require(event.allocation < live.size() && live[event.allocation],
               "an event names an allocation that is not alive");
       if (event.kind == EventKind::kFree) {
@@ -68,6 +94,7 @@ void validate(const Trace& trace) {
     }
   }
   require(live.size() == trace.allocations.size(), "an allocation has no event");
+  validate_placement(trace);
 }
 
 }  // namespace memplan

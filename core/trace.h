@@ -17,6 +17,18 @@ using SiteId = std::uint32_t;
 using AllocationId = std::uint32_t;
 // 0 is the default stream.
 using StreamId = std::uint32_t;
+using Address = std::int64_t;
+
+inline constexpr std::uint32_t kMaxPools = 1U << 30U;
+
+// A torch.cuda.MemPool, or a CUDA graph's. Number 0 is the default pool.
+struct PrivatePool {
+  std::uint32_t number = 0;
+  bool lends = false;    // use_on_oom
+  bool unsplit = false;  // no_split
+
+  bool operator==(const PrivatePool&) const = default;
+};
 
 enum class Phase : std::uint8_t { kSetup, kForward, kBackward, kRecompute, kOptimizer, kOther };
 
@@ -56,6 +68,7 @@ struct Allocation {
   Category category = Category::kTemporary;
   bool optional = false;  // the kernel makes do without it when memory is short
   bool pinned = false;    // page-locked host memory
+  PrivatePool pool{};
 
   bool operator==(const Allocation&) const = default;
 };
@@ -68,6 +81,9 @@ enum class EventKind : std::uint8_t {
   kEmptyCache,
   kSetLimit,  // `value`: a cap on reserved bytes
   kStepEnd,
+  kEvaluationEnd,  // an outermost module, named by text `value`, has run with gradients off
+  kReleasePool,    // `value`: its number
+  kFreeRequested,  // of a real run's block that waited for other streams until its kFree
 };
 
 struct Event {
@@ -88,6 +104,31 @@ struct OpCounts {
   bool operator==(const OpCounts&) const = default;
 };
 
+// Memory that an allocator took from the driver or gave back, just before an event.
+struct SegmentChange {
+  std::uint64_t event = 0;
+  Address address = 0;
+  Bytes bytes = 0;
+  StreamId stream = 0;
+  std::uint32_t pool = 0;
+  bool released = false;
+  bool small = false;
+  bool expandable = false;  // pages of a range, which join their neighbours
+
+  bool operator==(const SegmentChange&) const = default;
+};
+
+// Where an allocator put a trace's allocations.
+struct Placement {
+  std::vector<Address> addresses;  // by allocation; 0 where it ran out of memory
+  std::vector<SegmentChange> segments;
+  // How many of the first entries in each were there before recording began.
+  std::uint32_t inherited_allocations = 0;
+  std::uint32_t inherited_segments = 0;
+
+  bool operator==(const Placement&) const = default;
+};
+
 // Everything a run asked of its allocators, in order. It does not depend on allocator settings.
 struct Trace {
   std::string gpu;
@@ -99,6 +140,7 @@ struct Trace {
   std::vector<Site> sites{Site{}};
   std::vector<Allocation> allocations;  // in order of their kAlloc events
   std::vector<Event> events;
+  Placement recorded;  // empty unless the trace is of a real run
 
   bool operator==(const Trace&) const = default;
 };

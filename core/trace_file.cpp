@@ -31,12 +31,17 @@ void visit_fields(Archive& archive, Record& r) {
     each(r.op, r.module, r.user_line, r.library_line, r.phase);
   } else if constexpr (std::is_same_v<Plain, Allocation>) {
     each(r.bytes, r.upper_bytes, r.site, r.stream, r.shape, r.name, r.category, r.optional,
-         r.pinned);
+         r.pinned, r.pool.number, r.pool.lends, r.pool.unsplit);
   } else if constexpr (std::is_same_v<Plain, Event>) {
     each(r.kind, r.site, r.allocation, r.value);
+  } else if constexpr (std::is_same_v<Plain, SegmentChange>) {
+    each(r.event, r.address, r.bytes, r.stream, r.pool, r.released, r.small, r.expandable);
+  } else if constexpr (std::is_same_v<Plain, Placement>) {
+    each(r.addresses, r.segments, r.inherited_allocations, r.inherited_segments);
   } else {
     each(r.gpu, r.torch.major, r.torch.minor, r.properties, r.assumptions, r.op_counts.measured,
-         r.op_counts.ruled, r.op_counts.estimated, r.texts, r.sites, r.allocations, r.events);
+         r.op_counts.ruled, r.op_counts.estimated, r.texts, r.sites, r.allocations, r.events,
+         r.recorded);
   }
 }
 

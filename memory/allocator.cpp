@@ -2,15 +2,19 @@
 
 #include <utility>
 
-#include "core/errors.h"
 #include "memory/caching_allocator.h"
+#include "memory/compacting_allocator.h"
 #include "memory/expandable_allocator.h"
+#include "memory/stream_ordered_allocator.h"
 
 namespace memplan {
 
 std::unique_ptr<Allocator> make_allocator(const AllocatorConfig& config, Driver driver) {
   if (config.backend == Backend::kCudaMallocAsync) {
-    throw Unsupported("backend:cudaMallocAsync is not modelled: use backend:native");
+    return std::make_unique<StreamOrderedAllocator>(driver.capacity);
+  }
+  if (config.backend == Backend::kCompacting) {
+    return std::make_unique<CompactingAllocator>(driver.capacity);
   }
   if (config.expandable_segments) {
     return std::make_unique<ExpandableAllocator>(config, std::move(driver));

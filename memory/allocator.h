@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
+#include <vector>
 
 #include "core/trace.h"
 #include "memory/allocator_config.h"
@@ -38,11 +40,23 @@ class Allocator {
   virtual ~Allocator() = default;
 
   // Empty when out of memory, even after the retries that the real allocator makes. `bytes` > 0.
-  virtual std::optional<Handle> allocate(Bytes bytes, StreamId stream) = 0;
+  virtual std::optional<Handle> allocate(Bytes bytes, StreamId stream, PrivatePool pool) = 0;
   virtual void free(Handle handle) = 0;
-  virtual void record_stream(Handle handle, StreamId stream) = 0;
-  virtual void synchronize() = 0;
+  // Gives back what the driver can take. Like the real call, it waits for the device first.
   virtual void empty_cache() = 0;
+
+  // The rest change nothing in a model that has no such notion.
+  virtual void record_stream(Handle /*handle*/, StreamId /*stream*/) {}
+  virtual void synchronize() {}
+  virtual void release_pool(std::uint32_t /*number*/) {}
+  // The block no longer counts as allocated, but stays in use until free().
+  virtual void request_free(Handle /*handle*/) {}
+  // Starts from a real allocator's segments, in order of address. False if the model cannot.
+  virtual bool inherit(std::span<const SegmentChange> /*segments*/) { return false; }
+  // Then takes each block that was in them, in order. `limit` is where the next one begins.
+  virtual std::optional<Handle> inherit(Address /*address*/, Bytes /*bytes*/, Address /*limit*/) {
+    return std::nullopt;
+  }
 
   [[nodiscard]] virtual Address address(Handle handle) const = 0;
   // What the block counts for in `allocated`.
@@ -52,6 +66,8 @@ class Allocator {
 
   // A cap on reserved bytes, as torch.cuda.set_per_process_memory_fraction sets it.
   void set_cap(Bytes cap) { cap_ = cap; }
+  // Where PyTorch's native models note each segment that they take or give back.
+  void keep_journal(std::vector<SegmentChange>* journal) { journal_ = journal; }
   [[nodiscard]] Bytes cap() const { return cap_; }
   [[nodiscard]] const MemoryStats& stats() const { return stats_; }
 
@@ -64,6 +80,7 @@ class Allocator {
  protected:
   MemoryStats stats_;
   Bytes cap_ = kUnlimited;
+  std::vector<SegmentChange>* journal_ = nullptr;
 };
 
 // The model that `config` selects.

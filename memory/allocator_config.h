@@ -15,7 +15,8 @@ enum class TieBreak : std::uint8_t { kLowestAddress, kOldestSegment };
 // When a block that other streams used (record_stream) can be reused. A real run lies between.
 enum class StreamTiming : std::uint8_t { kAtNextAllocation, kAtNextSynchronize };
 
-enum class Backend : std::uint8_t { kNative, kCudaMallocAsync };
+// kCompacting is memplan's own arena, which no setting of PyTorch's selects.
+enum class Backend : std::uint8_t { kNative, kCudaMallocAsync, kCompacting };
 
 struct AllocatorConfig {
   Backend backend = Backend::kNative;
@@ -31,6 +32,8 @@ struct AllocatorConfig {
   Bytes pinned_max_cached_size = kUnlimited;
   TieBreak tie_break = TieBreak::kLowestAddress;
   StreamTiming stream_timing = StreamTiming::kAtNextAllocation;
+
+  bool operator==(const AllocatorConfig&) const = default;
 };
 
 // Reads the syntax of PYTORCH_CUDA_ALLOC_CONF. Throws BadInput, naming the setting at fault.

@@ -1,10 +1,11 @@
 #pragma once
 
-#include <set>
-#include <tuple>
+#include <map>
 #include <vector>
 
 #include "memory/allocator.h"
+#include "memory/slots.h"
+#include "memory/sorted_set.h"
 
 namespace memplan {
 
@@ -14,11 +15,15 @@ class BlockAllocator : public Allocator {
  public:
   BlockAllocator(const AllocatorConfig& config, Driver driver);
 
-  std::optional<Handle> allocate(Bytes bytes, StreamId stream) final;
+  std::optional<Handle> allocate(Bytes bytes, StreamId stream, PrivatePool owner) final;
   void free(Handle handle) final;
   void record_stream(Handle handle, StreamId stream) final;
   void synchronize() final;
   void empty_cache() final;
+  void release_pool(std::uint32_t number) final;
+  void request_free(Handle handle) final;
+  bool inherit(std::span<const SegmentChange> segments) final;
+  std::optional<Handle> inherit(Address address, Bytes bytes, Address limit) final;
   [[nodiscard]] Address address(Handle handle) const final { return blocks_[handle].address; }
   [[nodiscard]] Bytes block_size(Handle handle) const final { return blocks_[handle].size; }
   [[nodiscard]] Bytes growth_for(Bytes bytes) const final { return segment_size(rounded(bytes)); }
@@ -34,9 +39,10 @@ class BlockAllocator : public Allocator {
   struct Pool {
     bool small = false;
     StreamId stream = 0;
+    PrivatePool owner{};
 
     [[nodiscard]] std::uint64_t key() const {
-      return (std::uint64_t{stream} << 1U) | (small ? 1 : 0);
+      return (std::uint64_t{owner.number} << 33U) | (std::uint64_t{stream} << 1U) | (small ? 1 : 0);
     }
   };
 
@@ -51,6 +57,7 @@ class BlockAllocator : public Allocator {
     Handle next = kNone;
     State state = State::kFree;
     bool used_elsewhere = false;  // by another stream
+    bool counts_as_allocated = false;
   };
 
   // In best-fit order.
@@ -62,14 +69,18 @@ class BlockAllocator : public Allocator {
     Handle handle = 0;
 
     bool operator<(const FreeEntry& other) const {
-      return std::tie(pool, size, rank, address, handle) <
-             std::tie(other.pool, other.size, other.rank, other.address, other.handle);
+      if (pool != other.pool) return pool < other.pool;
+      if (size != other.size) return size < other.size;
+      if (rank != other.rank) return rank < other.rank;
+      return address != other.address ? address < other.address : handle < other.handle;
     }
   };
-  using FreeSet = std::set<FreeEntry>;
+  using FreeSet = SortedSet<FreeEntry>;
 
   // Moves on from the best fit, if the mode prefers another cached block.
-  virtual FreeSet::iterator choose(FreeSet::iterator best_fit) { return best_fit; }
+  virtual FreeSet::Position choose(FreeSet::Position best_fit) { return best_fit; }
+  // A free block over a real allocator's segment, not in the free set; or kNone.
+  virtual Handle adopt(Pool pool, const SegmentChange& segment) = 0;
   // A free block of at least `size` from new memory, not in the free set; or kNone.
   virtual Handle grow(Pool pool, Bytes size) = 0;
   // Returns to the driver what this free block can give, if anything.
@@ -80,12 +91,14 @@ class BlockAllocator : public Allocator {
   virtual bool release_oversize(Pool /*pool*/, Bytes /*size*/) { return false; }
 
   [[nodiscard]] Bytes segment_size(Bytes size) const;
-  Handle new_segment(Pool pool, Bytes size);
+  Handle new_segment(Pool pool, Address address, Bytes size);
+  // Counts memory taken from the driver, or given back if `change` is negative.
+  void reserve(Pool pool, Address address, Bytes change);
   // Cuts a block after `size` bytes and returns the upper part, which inherits the state.
   Handle split(Handle handle, Bytes size);
   // Joins the next block of the segment to this one.
   void absorb_next(Handle handle);
-  void discard(Handle handle) { spare_handles_.push_back(handle); }
+  void discard(Handle handle) { blocks_.remove(handle); }
   void add_free(Handle handle);
   void remove_free(Handle handle) { free_.erase(entry_of(handle)); }
   [[nodiscard]] bool is(Handle handle, State state) const {
@@ -94,19 +107,23 @@ class BlockAllocator : public Allocator {
 
   AllocatorConfig config_;
   Driver driver_;
-  std::vector<Block> blocks_;
+  Slots<Block> blocks_;
   FreeSet free_;
   std::int64_t large_searches_ = 0;
 
  private:
   [[nodiscard]] Bytes rounded(Bytes bytes) const;
   [[nodiscard]] FreeEntry entry_of(Handle handle) const;
-  Handle store(const Block& block);
+  Handle take_new(Pool pool, Bytes size);
+  Handle borrow(Pool pool, Bytes size);
+  Handle hand_out(Handle handle, Bytes bytes);
   Handle take_cached(Pool pool, Bytes size);
   Handle grow_within_cap(Pool pool, Bytes size);
   void complete_free(Handle handle);
 
-  std::vector<Handle> spare_handles_;
+  bool rounds_to_divisions_;
+  std::map<std::uint32_t, PrivatePool> live_pools_;
+  std::map<Address, Handle> inherited_room_;  // free blocks, by their end
   std::vector<Handle> awaiting_streams_;
   std::int64_t segments_made_ = 0;
 };

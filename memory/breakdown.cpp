@@ -46,7 +46,7 @@ std::vector<Category> categorize(const Trace& trace) {
 
 Breakdown break_down(const Trace& trace, const ReplayOptions& options, std::size_t event,
                      std::size_t largest_count) {
-  Replay run(options);
+  Replay run(trace, options);
   run.advance(trace, std::min(event + 1, trace.events.size()));
   const std::vector<Category> categories = categorize(trace);
   Breakdown breakdown;

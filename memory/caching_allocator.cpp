@@ -5,14 +5,15 @@ namespace memplan {
 Allocator::Handle CachingAllocator::grow(Pool pool, Bytes size) {
   const Bytes segment = segment_size(size);
   if (stats_.reserved.current + segment > driver_.capacity) return kNone;
-  stats_.reserved.add(segment);
-  return new_segment(pool, segment);
+  const Address address = driver_.place(segment);
+  reserve(pool, address, segment);
+  return new_segment(pool, address, segment);
 }
 
 void CachingAllocator::release(Handle handle) {
   if (!is_whole_segment(handle)) return;
   remove_free(handle);
-  stats_.reserved.add(-blocks_[handle].size);
+  reserve(blocks_[handle].pool, blocks_[handle].address, -blocks_[handle].size);
   discard(handle);
 }
 
@@ -32,8 +33,9 @@ void CachingAllocator::collect_garbage() {
   while (stats_.reserved.current > target) {
     std::vector<Handle> candidates;
     double total_age = 0;
-    for (const FreeEntry& entry : free_) {
-      if (blocks_[entry.handle].pool.small || !is_whole_segment(entry.handle)) continue;
+    for (const FreeEntry& entry : free_.items()) {
+      const Pool pool = blocks_[entry.handle].pool;
+      if (pool.small || pool.owner.number != 0 || !is_whole_segment(entry.handle)) continue;
       candidates.push_back(entry.handle);
       total_age += age(entry.handle);
     }
@@ -48,14 +50,17 @@ void CachingAllocator::collect_garbage() {
 bool CachingAllocator::release_oversize(Pool pool, Bytes size) {
   if (config_.max_split_size == kUnlimited) return false;
   const Bytes wanted = std::max(size, config_.max_split_size);
-  const auto end = free_.lower_bound({.pool = pool.key(), .size = wanted});
-  if (end != free_.end() && end->pool == pool.key()) {
-    release(end->handle);
-    return true;
+  std::vector<FreeEntry> oversize;
+  for (auto position = free_.lower_bound({.pool = pool.key(), .size = config_.max_split_size});
+       free_.at(position) != nullptr && free_.at(position)->pool == pool.key();
+       position = free_.next(position)) {
+    if (free_.at(position)->size >= wanted) {
+      release(free_.at(position)->handle);
+      return true;
+    }
+    oversize.push_back(*free_.at(position));
   }
   const Bytes before = stats_.reserved.current;
-  std::vector oversize(free_.lower_bound({.pool = pool.key(), .size = config_.max_split_size}),
-                       end);
   for (; !oversize.empty() && before - stats_.reserved.current < wanted; oversize.pop_back()) {
     release(oversize.back().handle);
   }

@@ -11,6 +11,9 @@ class CachingAllocator final : public BlockAllocator {
 
  private:
   Handle grow(Pool pool, Bytes size) override;
+  Handle adopt(Pool pool, const SegmentChange& segment) override {
+    return new_segment(pool, segment.address, segment.bytes);
+  }
   void release(Handle handle) override;
   [[nodiscard]] bool should_split(const Block& block, Bytes size) const override;
   void collect_garbage() override;

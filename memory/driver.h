@@ -1,29 +1,31 @@
 #pragma once
 
-#include <cstdint>
 #include <deque>
+#include <utility>
 
-#include "core/bytes.h"
+#include "core/trace.h"
 
 namespace memplan {
-
-using Address = std::int64_t;
 
 // The CUDA driver as an allocator sees it: so much memory, at addresses of the driver's choice.
 struct Driver {
   Bytes capacity = kUnlimited;  // the card's memory, less the context
   // Real addresses mostly descend. Their order matters only for TieBreak::kLowestAddress.
   bool ascending = false;
-  // The addresses of a real run's segments, used first and in order.
-  std::deque<Address> recorded{};
-  Address frontier = 4 * kUnlimited;
+  // The addresses and sizes of a real run's segments, used while the model asks for the same sizes.
+  // A size of 0 is unknown.
+  std::deque<std::pair<Address, Bytes>> recorded{};
+  Address frontier = 3 * (kUnlimited / 4);
 
   Address place(Bytes bytes) {
-    if (!recorded.empty()) {
-      const Address address = recorded.front();
+    if (!recorded.empty() && (recorded.front().second == bytes || recorded.front().second == 0)) {
+      const Address address = recorded.front().first;
       recorded.pop_front();
       return address;
     }
+    recorded.clear();
+    // Only an endless run of huge segments gets this far, and then order no longer matters.
+    if (frontier < kUnlimited / 4 || frontier > 2 * kUnlimited) frontier = 3 * (kUnlimited / 4);
     frontier += ascending ? bytes : -bytes;
     return ascending ? frontier - bytes : frontier;
   }

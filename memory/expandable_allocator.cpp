@@ -1,7 +1,5 @@
 #include "memory/expandable_allocator.h"
 
-#include <iterator>
-
 namespace memplan {
 namespace {
 
@@ -10,24 +8,36 @@ constexpr Bytes kRangeSize = 64 * kMaxAllocation;
 }  // namespace
 
 // A block that could grow in place is kept for the requests that need to.
-BlockAllocator::FreeSet::iterator ExpandableAllocator::choose(FreeSet::iterator best_fit) {
+BlockAllocator::FreeSet::Position ExpandableAllocator::choose(FreeSet::Position best_fit) {
   const auto reach = [&](const FreeEntry& entry) {
     const Handle next = blocks_[entry.handle].next;
     return entry.size + (is(next, State::kUnmapped) ? blocks_[next].size : 0);
   };
-  for (auto next = std::next(best_fit);
-       next != free_.end() && next->pool == best_fit->pool && reach(*next) < reach(*best_fit);) {
-    best_fit = next++;
+  for (;; best_fit = free_.next(best_fit)) {
+    const FreeEntry& best = *free_.at(best_fit);
+    const FreeEntry* next = free_.at(free_.next(best_fit));
+    if (next == nullptr || next->pool != best.pool || reach(*next) >= reach(best)) return best_fit;
   }
-  return best_fit;
+}
+
+void ExpandableAllocator::open_range(Pool pool, Address base) {
+  ranges_[pool.key()].base = base;
+  add_unmapped(new_segment(pool, base, kRangeSize));
+}
+
+Allocator::Handle ExpandableAllocator::adopt(Pool pool, const SegmentChange& segment) {
+  if (!ranges_.contains(pool.key())) open_range(pool, segment.address);
+  const Handle top = ranges_[pool.key()].unmapped.rbegin()->second;
+  const Bytes gap = segment.address - blocks_[top].address;
+  if (gap + segment.bytes >= blocks_[top].size) return kNone;
+  if (gap == 0) remove_unmapped(top);
+  const Handle handle = gap == 0 ? top : split(top, gap);
+  add_unmapped(split(handle, segment.bytes));
+  return handle;
 }
 
 Allocator::Handle ExpandableAllocator::find_room(Pool pool, Bytes size) {
-  if (!ranges_.contains(pool.key())) {
-    const Handle whole = new_segment(pool, kRangeSize);
-    ranges_[pool.key()].base = blocks_[whole].address;
-    add_unmapped(whole);
-  }
+  if (!ranges_.contains(pool.key())) open_range(pool, driver_.place(kRangeSize));
   for (const auto& [address, hole] : ranges_[pool.key()].unmapped) {
     const Handle first = is(blocks_[hole].previous, State::kFree) ? blocks_[hole].previous : hole;
     Bytes room = 0;
@@ -56,7 +66,7 @@ Allocator::Handle ExpandableAllocator::grow(Pool pool, Bytes size) {
       if (mapped > 0) add_free(handle);
       return kNone;
     }
-    stats_.reserved.add(pages);
+    reserve(pool, blocks_[hole].address, pages);
     remove_unmapped(hole);
     if (pages < blocks_[hole].size) add_unmapped(split(hole, pages));
     blocks_[hole].state = State::kFree;
@@ -85,7 +95,7 @@ void ExpandableAllocator::release(Handle handle) {
     add_free(edge);
   }
   if (end - begin < blocks_[handle].size) add_free(split(handle, end - begin));
-  stats_.reserved.add(begin - end);
+  reserve(block.pool, blocks_[handle].address, begin - end);
 
   if (const Handle next = blocks_[handle].next; is(next, State::kUnmapped)) {
     remove_unmapped(next);

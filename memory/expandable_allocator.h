@@ -13,7 +13,8 @@ class ExpandableAllocator final : public BlockAllocator {
   using BlockAllocator::BlockAllocator;
 
  private:
-  FreeSet::iterator choose(FreeSet::iterator best_fit) override;
+  FreeSet::Position choose(FreeSet::Position best_fit) override;
+  Handle adopt(Pool pool, const SegmentChange& segment) override;
   Handle grow(Pool pool, Bytes size) override;
   void release(Handle handle) override;
   [[nodiscard]] bool should_split(const Block& block, Bytes size) const override {
@@ -25,6 +26,7 @@ class ExpandableAllocator final : public BlockAllocator {
   }
   // The first block of the lowest run of free and unmapped blocks that can hold `size`.
   Handle find_room(Pool pool, Bytes size);
+  void open_range(Pool pool, Address base);
   void add_unmapped(Handle handle);
   void remove_unmapped(Handle handle);
 

@@ -1,41 +1,142 @@
 #include "memory/growth.h"
 
 #include <algorithm>
+#include <map>
 #include <vector>
 
 namespace memplan {
+namespace {
 
-std::optional<Growth> find_growth(const Trace& trace) {
-  const std::int64_t steps =
-      std::count_if(trace.events.begin(), trace.events.end(),
-                    [](const Event& event) { return event.kind == EventKind::kStepEnd; });
-  const std::int64_t window = std::min<std::int64_t>(steps - 1, 3);
-  if (window < 2) return std::nullopt;
+constexpr std::size_t kWindow = 3;
+constexpr std::int64_t kMaxRepeatedEvents = 2'000'000;
 
-  std::vector<Bytes> change_by_site(trace.sites.size());
-  Bytes total = 0;
-  Bytes this_step = 0;
-  std::int64_t ended = 0;
-  for (const Event& event : trace.events) {
-    if (ended == steps) break;
-    const bool in_window = ended >= steps - window;
+struct Mark {
+  std::size_t event = 0;
+  Bytes live = 0;
+};
+
+// No block is smaller than 512 bytes, which is what a kept scalar really costs.
+Bytes change_of(const Trace& trace, const Event& event) {
+  if (event.kind != EventKind::kAlloc && event.kind != EventKind::kFree) return 0;
+  const Allocation& allocation = trace.allocations[event.allocation];
+  if (allocation.pinned) return 0;
+  return round_up(allocation.bytes, 512) * (event.kind == EventKind::kAlloc ? 1 : -1);
+}
+
+std::optional<Growth> growth_over(const std::vector<Mark>& marks, bool in_evaluation) {
+  if (marks.size() < (in_evaluation ? kWindow + 1 : kWindow)) return std::nullopt;
+  const std::size_t last = marks.size() - 1;
+  const std::size_t window = std::min(kWindow, last);
+  std::size_t first = last;
+  while (first > 0 && marks[first - 1].live < marks[first].live) --first;
+  if (last - first < window) return std::nullopt;
+  const Bytes rate =
+      (marks[last].live - marks[last - window].live) / static_cast<std::int64_t>(window);
+  return Growth{
+      .bytes_per_step = rate,
+      .in_evaluation = in_evaluation,
+      .steps = std::ssize(marks),
+      .leaked =
+          std::min(marks[last].live - marks[first].live,
+                   static_cast<Bytes>(std::min<double>(
+                       static_cast<double>(rate) * static_cast<double>(last - first), kUnlimited))),
+      .begin = marks[last - 1].event + 1,
+      .end = marks[last].event + 1};
+}
+
+// The last step's events again, on new allocations. False if they cannot be repeated.
+bool repeat_last_step(Trace& trace, std::size_t length, AllocationId period,
+                      std::vector<bool>& live) {
+  const std::size_t begin = trace.events.size() - length;
+  for (std::size_t i = begin; i < begin + length; ++i) {
+    Event event = trace.events[i];
+    event.allocation += period;
+    if (event.kind == EventKind::kAlloc) {
+      trace.allocations.push_back(Allocation(trace.allocations[event.allocation - period]));
+      live.push_back(true);
+    } else if (event.kind == EventKind::kFree || event.kind == EventKind::kRecordStream ||
+               event.kind == EventKind::kFreeRequested) {
+      if (!live[event.allocation]) return false;
+      live[event.allocation] = event.kind != EventKind::kFree;
+    }
+    trace.events.push_back(event);
+  }
+  return true;
+}
+
+}  // namespace
+
+std::optional<Growth> find_growth(const Trace& trace, std::size_t end_event) {
+  std::optional<Growth> worst;
+  const auto consider = [&](const std::optional<Growth>& growth) {
+    if (growth && (!worst || growth->leaked > worst->leaked)) worst = growth;
+  };
+  std::vector<Mark> steps;
+  std::map<std::int64_t, std::vector<Mark>> batches;  // by module, since the last step
+  const auto end_evaluation = [&] {
+    for (const auto& [module, marks] : batches) consider(growth_over(marks, true));
+    batches.clear();
+  };
+  Bytes live = 0;
+  for (std::size_t i = 0; i < std::min(end_event, trace.events.size()); ++i) {
+    const Event& event = trace.events[i];
+    live += change_of(trace, event);
+    if (event.kind == EventKind::kEvaluationEnd) batches[event.value].push_back({i, live});
     if (event.kind == EventKind::kStepEnd) {
-      if (in_window && this_step <= 0) return std::nullopt;
-      total += this_step;
-      this_step = 0;
-      ++ended;
-    } else if (in_window && (event.kind == EventKind::kAlloc || event.kind == EventKind::kFree)) {
-      const Allocation& allocation = trace.allocations[event.allocation];
-      if (allocation.pinned) continue;
-      // No block is smaller than 512 bytes, which is what a kept scalar really costs.
-      const Bytes change =
-          round_up(allocation.bytes, 512) * (event.kind == EventKind::kAlloc ? 1 : -1);
-      this_step += change;
-      change_by_site[allocation.site] += change;
+      steps.push_back({i, live});
+      end_evaluation();
     }
   }
-  const auto worst = std::max_element(change_by_site.begin(), change_by_site.end());
-  return Growth{total / window, static_cast<SiteId>(worst - change_by_site.begin())};
+  end_evaluation();
+  consider(growth_over(steps, false));
+  if (!worst) return std::nullopt;
+
+  std::vector<Bytes> by_site(trace.sites.size());
+  for (std::size_t i = worst->begin; i < worst->end; ++i) {
+    const Bytes change = change_of(trace, trace.events[i]);
+    if (change != 0) by_site[trace.allocations[trace.events[i].allocation].site] += change;
+  }
+  worst->site = static_cast<SiteId>(std::ranges::max_element(by_site) - by_site.begin());
+  return worst;
+}
+
+std::int64_t failing_step(const Trace& trace, const Growth& growth, const ReplayOptions& options) {
+  Replay run(trace, options);
+  run.advance(trace, growth.begin);
+  run.reset_peaks();
+  run.advance(trace, growth.end);
+  if (run.failure()) {
+    const Event& mark = trace.events[growth.end - 1];
+    const auto later = std::count_if(
+        trace.events.begin() + static_cast<std::ptrdiff_t>(run.failure()->event),
+        trace.events.begin() + static_cast<std::ptrdiff_t>(growth.end),
+        [&](const Event& event) { return event.kind == mark.kind && event.value == mark.value; });
+    return std::max<std::int64_t>(1, growth.steps - later + 1);
+  }
+  const Bytes headroom = std::max<Bytes>(0, run.limit() - run.stats().allocated.peak);
+  const std::int64_t more = headroom / growth.bytes_per_step + 1;
+  const std::size_t length = growth.end - growth.begin;
+  if (more > kMaxRepeatedEvents / static_cast<std::int64_t>(length)) return growth.steps + more;
+
+  Trace longer;
+  longer.events.assign(trace.events.begin(),
+                       trace.events.begin() + static_cast<std::ptrdiff_t>(growth.end));
+  std::vector<bool> live;
+  AllocationId period = 0;
+  for (std::size_t i = 0; i < growth.end; ++i) {
+    const Event& event = trace.events[i];
+    if (event.kind == EventKind::kFree) live[event.allocation] = false;
+    if (event.kind != EventKind::kAlloc) continue;
+    longer.allocations.push_back(trace.allocations[event.allocation]);
+    live.push_back(true);
+    period += i >= growth.begin ? 1 : 0;
+  }
+  for (std::int64_t step = 1; step < more; ++step) {
+    if (!repeat_last_step(longer, length, period, live)) break;
+    run.advance(longer);
+    if (run.failure()) return growth.steps + step;
+  }
+  return growth.steps + more;
 }
 
 }  // namespace memplan

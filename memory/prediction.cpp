@@ -6,10 +6,13 @@ namespace memplan {
 namespace {
 
 constexpr std::size_t kLargestCount = 10;
-constexpr Bytes kCapStep = 2 * kMiB;
 
 bool outcome_can_differ(const Trace& trace, const ReplayOptions& expected, bool fails,
                         Bytes context_margin) {
+  // The worst error seen of this model.
+  if (expected.config.backend == Backend::kCudaMallocAsync) {
+    context_margin += expected.driver.capacity / 14;
+  }
   ReplayOptions other_addresses = expected;
   other_addresses.driver.ascending = true;
   ReplayOptions opposite = expected;
@@ -31,33 +34,18 @@ std::string_view verdict_name(Verdict verdict) {
   return kNames.at(static_cast<std::size_t>(verdict));
 }
 
-Bytes smallest_surviving_cap(const Trace& trace, const AllocatorConfig& config) {
-  ReplayOptions options{.config = config, .obey_script_cap = false};
-  const auto survives = [&](std::int64_t steps) {
-    options.cap = steps * kCapStep;
-    return !replay(trace, options).failure();
-  };
-  std::int64_t fails = -1;
-  std::int64_t passes = ceil_div(replay(trace, options).stats().reserved.peak, kCapStep);
-  // Expandable segments test the cap against a whole segment, so the peak itself can fail.
-  for (std::int64_t stride = 1; !survives(passes) && passes < kUnlimited / kCapStep; stride *= 2) {
-    fails = passes;
-    passes += stride;
-  }
-  while (passes - fails > 1) {
-    const std::int64_t middle = fails + (passes - fails) / 2;
-    (survives(middle) ? passes : fails) = middle;
-  }
-  return passes * kCapStep;
-}
-
-Prediction predict(const Trace& trace, const AllocatorConfig& config, const Limits& limits) {
+ReplayOptions options_for(const AllocatorConfig& config, const Limits& limits) {
   ReplayOptions options{.config = config, .cap = limits.budget};
   options.driver.capacity = limits.total - limits.context;
   if (config.memory_fraction < 1) {
     options.cap = std::min(options.cap, static_cast<Bytes>(config.memory_fraction *
                                                            static_cast<double>(limits.total)));
   }
+  return options;
+}
+
+Prediction predict(const Trace& trace, const AllocatorConfig& config, const Limits& limits) {
+  ReplayOptions options = options_for(config, limits);
   Replay run = replay(trace, options);
 
   Prediction prediction;
@@ -79,9 +67,8 @@ Prediction predict(const Trace& trace, const AllocatorConfig& config, const Limi
   prediction.whole_run = run.stats();
   prediction.peak_pinned = run.peak_pinned();
   prediction.peak = break_down(trace, options, run.peak_event(), kLargestCount);
-  prediction.growth = find_growth(trace);
   if (prediction.verdict != Verdict::kFits)
-    prediction.needed = smallest_surviving_cap(trace, config);
+    prediction.needed = smallest_surviving_cap(trace, options);
   return prediction;
 }
 

@@ -3,8 +3,8 @@
 #include <optional>
 
 #include "memory/breakdown.h"
-#include "memory/growth.h"
 #include "memory/replay.h"
+#include "memory/what_if.h"
 
 namespace memplan {
 
@@ -31,7 +31,6 @@ struct Prediction {
   MemoryStats whole_run;
   Bytes peak_pinned = 0;
   Breakdown peak;
-  std::optional<Growth> growth;
   // For a run that may fail: a limit that it survives, 2 MiB above one that it does not.
   std::optional<Bytes> needed;
 };
@@ -40,7 +39,6 @@ struct Prediction {
 // of the context, the driver's choice of addresses, or the timing of streams.
 Prediction predict(const Trace& trace, const AllocatorConfig& config, const Limits& limits);
 
-// Found by bisection. Survival is not monotonic in the cap, so a few higher caps may still fail.
-Bytes smallest_surviving_cap(const Trace& trace, const AllocatorConfig& config);
+ReplayOptions options_for(const AllocatorConfig& config, const Limits& limits);
 
 }  // namespace memplan

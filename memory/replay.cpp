@@ -3,6 +3,25 @@
 #include <utility>
 
 namespace memplan {
+namespace {
+
+ReplayOptions with_recorded_addresses(const Trace& trace, ReplayOptions options) {
+  const Placement& recorded = trace.recorded;
+  for (const SegmentChange& change :
+       std::span(recorded.segments).subspan(recorded.inherited_segments)) {
+    if (!change.released && !change.expandable) {
+      options.driver.recorded.emplace_back(change.address, change.bytes);
+    }
+  }
+  return options;
+}
+
+}  // namespace
+
+Replay::Replay(const Trace& trace, const ReplayOptions& options)
+    : Replay(with_recorded_addresses(trace, options)) {
+  handles_.reserve(trace.allocations.size());
+}
 
 Replay::Replay(const ReplayOptions& options)
     : allocator_(make_allocator(options.config, options.driver)),
@@ -15,6 +34,7 @@ Replay::Replay(const ReplayOptions& options)
 }
 
 void Replay::advance(const Trace& trace, std::size_t end) {
+  if (position_ == 0 && trace.recorded.inherited_segments > 0) inherit(trace);
   for (; position_ < end && !failure_; ++position_) {
     const Event& event = trace.events[position_];
     switch (event.kind) {
@@ -38,9 +58,53 @@ void Replay::advance(const Trace& trace, std::size_t end) {
       case EventKind::kSetLimit:
         if (obey_script_cap_) allocator_->set_cap(std::min(cap_, event.value));
         break;
+      case EventKind::kReleasePool:
+        allocator_->release_pool(static_cast<std::uint32_t>(event.value));
+        break;
+      case EventKind::kFreeRequested:
+        if (const auto handle = handles_[event.allocation]) allocator_->request_free(*handle);
+        break;
       case EventKind::kStepEnd:
+      case EventKind::kEvaluationEnd:
         break;
     }
+    if (placement_ != nullptr) note_placement();
+  }
+}
+
+void Replay::inherit(const Trace& trace) {
+  const Placement& recorded = trace.recorded;
+  const auto segments = std::span(recorded.segments).first(recorded.inherited_segments);
+  Bytes held = 0;
+  for (const SegmentChange& segment : segments) held += segment.bytes;
+  // Under a lower limit than the real run had, its blocks are placed afresh.
+  if (held > limit() || !allocator_->inherit(segments)) return;
+  const std::size_t count = recorded.inherited_allocations;
+  for (; position_ < count; ++position_) {
+    const Allocation& allocation = trace.allocations[position_];
+    const Address next = position_ + 1 < count ? recorded.addresses[position_ + 1] : kUnlimited;
+    const auto handle =
+        allocation.bytes == 0 || allocation.pinned
+            ? std::nullopt
+            : allocator_->inherit(recorded.addresses[position_], allocation.bytes, next);
+    if (!handle) return;
+    handles_.push_back(handle);
+    peak_event_ = position_;
+    if (placement_ != nullptr) note_placement();
+  }
+}
+
+void Replay::keep_placement(Placement& placement) {
+  placement_ = &placement;
+  allocator_->keep_journal(&placement.segments);
+}
+
+void Replay::note_placement() {
+  for (; segments_noted_ < placement_->segments.size(); ++segments_noted_) {
+    placement_->segments[segments_noted_].event = position_;
+  }
+  if (placement_->addresses.size() < handles_.size()) {
+    placement_->addresses.push_back(handles_.back() ? allocator_->address(*handles_.back()) : 0);
   }
 }
 
@@ -59,7 +123,7 @@ void Replay::allocate(const Allocation& allocation) {
   const Bytes bytes = use_upper_bounds_ ? allocation.upper_bytes : allocation.bytes;
   if (bytes == 0) return;
   const Bytes peak_before = stats().allocated.peak;
-  handle = allocator_->allocate(bytes, allocation.stream);
+  handle = allocator_->allocate(bytes, allocation.stream, allocation.pool);
   if (handle) {
     if (stats().allocated.peak > peak_before) peak_event_ = position_;
   } else if (allocation.optional) {
@@ -83,9 +147,18 @@ void Replay::free(const Allocation& allocation, AllocationId id) {
 }
 
 Replay replay(const Trace& trace, const ReplayOptions& options) {
-  Replay run(options);
+  Replay run(trace, options);
   run.advance(trace);
   return run;
+}
+
+Placement place(const Trace& trace, const ReplayOptions& options) {
+  Placement placement;
+  Replay run(trace, options);
+  run.keep_placement(placement);
+  run.advance(trace);
+  placement.addresses.resize(trace.allocations.size());
+  return placement;
 }
 
 }  // namespace memplan

@@ -32,6 +32,9 @@ struct Failure {
 class Replay {
  public:
   explicit Replay(const ReplayOptions& options);
+  // For a whole trace. If it is of a real run, the model starts from that run's segments and uses
+  // its addresses for as long as they agree.
+  Replay(const Trace& trace, const ReplayOptions& options);
 
   // Goes on to just before event `end`, or to the first failure.
   void advance(const Trace& trace, std::size_t end);
@@ -49,10 +52,14 @@ class Replay {
   // The size of an allocation's block on the device; 0 unless it is alive.
   [[nodiscard]] Bytes block_size(AllocationId id) const;
 
+  // From here on, notes where each block and segment goes.
+  void keep_placement(Placement& placement);
   void reset_peaks() { allocator_->reset_peaks(); }
 
  private:
+  void inherit(const Trace& trace);
   void allocate(const Allocation& allocation);
+  void note_placement();
   void free(const Allocation& allocation, AllocationId id);
 
   std::unique_ptr<Allocator> allocator_;
@@ -61,6 +68,8 @@ class Replay {
   Bytes cap_;
   bool obey_script_cap_;
   bool use_upper_bounds_;
+  Placement* placement_ = nullptr;
+  std::size_t segments_noted_ = 0;
   std::vector<std::optional<Allocator::Handle>> handles_;  // by allocation
   std::size_t position_ = 0;
   std::size_t peak_event_ = 0;
@@ -69,5 +78,8 @@ class Replay {
 };
 
 Replay replay(const Trace& trace, const ReplayOptions& options);
+
+// Where a model of PyTorch's native allocator puts everything, up to its first failure.
+Placement place(const Trace& trace, const ReplayOptions& options);
 
 }  // namespace memplan

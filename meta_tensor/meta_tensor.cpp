@@ -48,7 +48,7 @@ c10::Storage allocate(Bytes bytes) {
   if (bytes > 0) {
     const std::scoped_lock lock(meter().mutex);
     storage.set_data_ptr_noswap(
-        {nullptr, new Allocator::Handle(meter().allocator->allocate(bytes, 0).value()), release,
+        {nullptr, new Allocator::Handle(meter().allocator->allocate(bytes, 0, {}).value()), release,
          c10::kMeta});
   }
   return storage;

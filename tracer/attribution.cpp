@@ -96,8 +96,9 @@ void restart_attribution() {
 
 void enter_module(TextId name) { state.modules.push_back(name); }
 
-void leave_module() {
+bool leave_module() {
   if (!state.modules.empty()) state.modules.pop_back();
+  return state.modules.empty();
 }
 
 void set_updating(bool updating) { state.updating = updating; }

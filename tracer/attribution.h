@@ -19,7 +19,8 @@ void install_attribution();
 void restart_attribution();
 
 void enter_module(TextId name);
-void leave_module();
+// Whether that was the outermost.
+bool leave_module();
 void set_updating(bool updating);
 
 // Whether this thread is running a backward pass.

@@ -5,6 +5,7 @@
 #include <atomic>
 #include <cstring>
 #include <map>
+#include <utility>
 
 #include "tracer/attribution.h"
 #include "tracer/session.h"
@@ -13,6 +14,7 @@ namespace memplan::tracer {
 namespace {
 
 thread_local StreamId thread_stream = 0;
+thread_local PrivatePool thread_pool;
 
 void free_block(void* context) {
   const std::unique_ptr<Block> block(static_cast<Block*>(context));
@@ -94,6 +96,7 @@ c10::DataPtr allocate_device(Allocation allocation) {
   if (allocation.upper_bytes > 0) {
     allocation.site = current_site();
     allocation.stream = thread_stream;
+    allocation.pool = thread_pool;
     block->ticket = recorder().allocate(allocation);
     address =
         next_address.fetch_add(static_cast<std::uintptr_t>(round_up(allocation.upper_bytes, 512)));
@@ -124,6 +127,8 @@ c10::Allocator* pinned_allocator() { return &PinnedAllocator::instance(); }
 bool is_pinned(const void* pointer) {
   return PinnedAllocator::instance().holds(static_cast<const char*>(pointer));
 }
+
+PrivatePool exchange_pool(PrivatePool pool) { return std::exchange(thread_pool, pool); }
 
 StreamId current_stream() { return thread_stream; }
 

@@ -36,6 +36,9 @@ void resize_storage(c10::StorageImpl& storage, Bytes bytes);
 c10::Allocator* pinned_allocator();
 bool is_pinned(const void* pointer);
 
+// Sets the pool in which this thread allocates, and returns the last one.
+PrivatePool exchange_pool(PrivatePool pool);
+
 StreamId current_stream();
 void set_current_stream(StreamId stream);
 

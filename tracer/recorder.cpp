@@ -13,14 +13,6 @@ constexpr std::size_t kMaxAllocations = 20'000'000;
 
 }  // namespace
 
-std::size_t Recorder::SiteHash::operator()(const Site& site) const {
-  auto hash = static_cast<std::size_t>(site.phase);
-  for (const TextId id : {site.op, site.module, site.user_line, site.library_line}) {
-    hash = (hash ^ id) * 0x9e3779b97f4a7c15;
-  }
-  return hash;
-}
-
 void Recorder::restart(std::string gpu, TorchVersion torch) {
   const std::scoped_lock lock(mutex_);
   Trace fresh;
@@ -35,16 +27,12 @@ void Recorder::restart(std::string gpu, TorchVersion torch) {
 
 TextId Recorder::intern(std::string_view text) {
   const std::scoped_lock lock(mutex_);
-  const auto [entry, added] = text_ids_.try_emplace(std::string(text), trace_.texts.size());
-  if (added) trace_.texts.emplace_back(text);
-  return entry->second;
+  return tables_.intern(text);
 }
 
 SiteId Recorder::intern(const Site& site) {
   const std::scoped_lock lock(mutex_);
-  const auto [entry, added] = site_ids_.try_emplace(site, trace_.sites.size());
-  if (added) trace_.sites.push_back(site);
-  return entry->second;
+  return tables_.intern(site);
 }
 
 Site Recorder::site(SiteId id) {
@@ -76,7 +64,6 @@ void Recorder::record_stream(Ticket ticket, StreamId stream, SiteId site) {
   const std::scoped_lock lock(mutex_);
   if (ticket.trace != trace_number_) return;
   trace_.events.push_back({EventKind::kRecordStream, site, ticket.id, stream});
-  streams_pending_ = true;
 }
 
 void Recorder::label(Ticket ticket, Category category, TextId name) {
@@ -89,8 +76,8 @@ void Recorder::label(Ticket ticket, Category category, TextId name) {
 
 void Recorder::mark(EventKind kind, std::int64_t value) {
   const std::scoped_lock lock(mutex_);
-  // Waiting for the device changes nothing until a block has been shared between streams.
-  if (kind == EventKind::kSynchronize && !streams_pending_) return;
+  const bool repeats = !trace_.events.empty() && trace_.events.back().kind == kind;
+  if (kind == EventKind::kSynchronize && repeats) return;
   trace_.events.push_back({.kind = kind, .value = value});
 }
 

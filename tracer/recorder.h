@@ -4,9 +4,8 @@
 #include <mutex>
 #include <string>
 #include <string_view>
-#include <unordered_map>
 
-#include "core/trace.h"
+#include "core/tables.h"
 #include "ops/footprint.h"
 
 namespace memplan::tracer {
@@ -51,16 +50,10 @@ class Recorder {
   std::mutex& mutex() { return mutex_; }
 
  private:
-  struct SiteHash {
-    std::size_t operator()(const Site& site) const;
-  };
-
   std::mutex mutex_;
   Trace trace_;
   std::uint32_t trace_number_ = 0;
-  bool streams_pending_ = false;
-  std::unordered_map<std::string, TextId> text_ids_{{"", 0}};
-  std::unordered_map<Site, SiteId, SiteHash> site_ids_{{Site{}, 0}};
+  Tables tables_{trace_};
   std::map<std::string, std::string> assumptions_;  // statement, and what follows it
 };
 

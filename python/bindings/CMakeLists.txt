@@ -7,7 +7,7 @@ function(memplan_module name)
   install(TARGETS ${name} LIBRARY DESTINATION memplan COMPONENT python)
 endfunction()
 
-memplan_module(_core core_module.cpp allocator.cpp ops.cpp prediction.cpp trace.cpp)
+memplan_module(_core core_module.cpp allocator.cpp ops.cpp placement.cpp prediction.cpp snapshot_reader.cpp stacks.cpp trace.cpp)
 target_link_libraries(_core PRIVATE memplan::memory memplan::ops)
 set_property(SOURCE core_module.cpp PROPERTY COMPILE_DEFINITIONS MEMPLAN_TORCH_VERSION="${TORCH_VERSION}")
 

@@ -1,6 +1,7 @@
 #include "memory/prediction.h"
 
-#include "python/bindings/topics.h"
+#include "memory/growth.h"
+#include "python/bindings/scenario.h"
 
 namespace memplan::bindings {
 namespace {
@@ -14,7 +15,7 @@ py::dict describe_peaks(const MemoryStats& stats) {
 
 py::dict describe_moment(const Trace& trace, std::size_t event) {
   const SiteId site = event < trace.events.size() ? trace.events[event].site : 0;
-  return py::dict("step"_a = step_of(trace, event), "site"_a = site);
+  return py::dict("event"_a = event, "step"_a = step_of(trace, event), "site"_a = site);
 }
 
 py::list describe_largest(const Trace& trace, const Breakdown& peak) {
@@ -39,10 +40,6 @@ py::dict describe(const Trace& trace, const Prediction& prediction) {
                        "requested"_a = failed->requested, "tried_to_allocate"_a = failed->growth,
                        "allocated"_a = failed->allocated, "reserved"_a = failed->reserved);
   }
-  py::object growth = py::none();
-  if (const auto& grew = prediction.growth) {
-    growth = py::dict("bytes_per_step"_a = grew->bytes_per_step, "site"_a = grew->site);
-  }
   return py::dict(
       "verdict"_a = verdict_name(prediction.verdict), "limit"_a = prediction.limit,
       "peaks"_a = describe_peaks(prediction.stats),
@@ -50,28 +47,62 @@ py::dict describe(const Trace& trace, const Prediction& prediction) {
       "workspaces_declined"_a = prediction.workspaces_declined,
       "peak_pinned"_a = prediction.peak_pinned,
       "peak"_a = describe_moment(trace, prediction.peak.event), "categories"_a = categories,
-      "largest"_a = describe_largest(trace, prediction.peak), "growth"_a = growth,
-      "needed"_a = prediction.needed, "steps"_a = step_of(trace, trace.events.size()) - 1);
+      "largest"_a = describe_largest(trace, prediction.peak), "needed"_a = prediction.needed,
+      "steps"_a = step_of(trace, trace.events.size()) - 1);
+}
+
+template <class Work>
+auto without_gil(const Work& work) {
+  const py::gil_scoped_release release;
+  return work();
+}
+
+py::object describe_growth(const Trace& trace, const Scenario& scenario,
+                           std::optional<std::size_t> end) {
+  const auto growth = find_growth(trace, end.value_or(trace.events.size()));
+  if (!growth) return py::none();
+  return py::dict("bytes_per_step"_a = growth->bytes_per_step, "site"_a = growth->site,
+                  "in_evaluation"_a = growth->in_evaluation, "leaked"_a = growth->leaked,
+                  "fails_by_step"_a = failing_step(trace, *growth, scenario.options(trace)));
+}
+
+py::list describe_what_ifs(const Trace& trace, const Scenario& scenario) {
+  py::list rows;
+  for (const WhatIf& w :
+       without_gil([&] { return what_ifs(trace, scenario.options(trace), scenario.allocator); })) {
+    rows.append(py::dict("allocator"_a = w.settings, "current"_a = w.is_current,
+                         "peak_reserved"_a = w.peak_reserved, "needed"_a = w.needed,
+                         "survives"_a = w.survives, "advised"_a = w.advised));
+  }
+  return rows;
 }
 
 }  // namespace
 
 void bind_prediction(py::module_& module) {
-  module.def("check_allocator", [](const std::string& settings) {
-    make_allocator(parse_allocator_config(settings, {}), {});
+  py::class_<Scenario>(module, "Scenario")
+      .def(py::init([](std::string allocator, Bytes total, Bytes context, Bytes margin,
+                       std::optional<Bytes> budget) {
+        return Scenario{std::move(allocator),
+                        {total, context, margin, budget.value_or(kUnlimited)}};
+      }));
+  module.def("check_allocator",
+             [](const std::string& settings) { parse_allocator_config(settings, {}); });
+  module.def("predict", [](const Trace& trace, const Scenario& scenario) {
+    return describe(trace, without_gil([&] {
+                      return predict(trace, scenario.config(trace), scenario.limits);
+                    }));
   });
-  module.def(
-      "predict",
-      [](const Trace& trace, const std::string& allocator, Bytes total, Bytes context,
-         Bytes context_margin, std::optional<Bytes> budget) {
-        const Prediction prediction = [&] {
-          const py::gil_scoped_release release;
-          return predict(trace, parse_allocator_config(allocator, trace.torch),
-                         {total, context, context_margin, budget.value_or(kUnlimited)});
-        }();
-        return describe(trace, prediction);
-      },
-      "trace"_a, "allocator"_a, "total"_a, "context"_a, "context_margin"_a, "budget"_a);
+  module.def("replay", [](const Trace& trace, const Scenario& scenario) {
+    const Replay run = without_gil([&] { return replay(trace, scenario.options(trace)); });
+    py::dict peaks = describe_peaks(run.stats());
+    peaks["failed_at"] = run.failure() ? py::cast(run.failure()->event) : py::none();
+    return peaks;
+  });
+  module.def("find_growth", describe_growth);
+  module.def("what_ifs", describe_what_ifs);
+  module.def("lower_bound", [](const Trace& trace) { return lower_bound(trace); });
+  module.def("moment", describe_moment);
 }
 
 }  // namespace memplan::bindings

@@ -44,6 +44,8 @@ void bind_recording(py::module_& module) {
   module.def("begin_update", tracer::begin_update);
   module.def("end_update", tracer::end_update);
   module.def("end_step", tracer::end_step);
+  module.def("end_evaluation",
+             [](TextId name) { recorder().mark(EventKind::kEvaluationEnd, name); });
   module.def("assume", [](const std::string& statement) { recorder().assume(statement); });
   module.def("assume_of", [](const std::string& statement, const std::string& subject) {
     recorder().assume_of(statement, subject);

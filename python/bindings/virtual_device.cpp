@@ -72,6 +72,12 @@ void bind_virtual_device(py::module_& module) {
   module.def("set_limit", [](Bytes cap) {
     recorder().mark(EventKind::kSetLimit, std::clamp<Bytes>(cap, 0, kUnlimited));
   });
+  module.def("exchange_pool", [](std::uint32_t number, bool lends, bool unsplit) {
+    const PrivatePool last = tracer::exchange_pool({number, lends, unsplit});
+    return std::tuple(last.number, last.lends, last.unsplit);
+  });
+  module.def("release_pool",
+             [](std::uint32_t number) { recorder().mark(EventKind::kReleasePool, number); });
   module.def("clear_blas_workspaces", tracer::clear_blas_workspaces);
   module.def("cudnn_version", [] { return tracer::session().target.cudnn; });
   module.def("attention_is_usable", attention_is_usable);

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import secrets
 from pathlib import Path
@@ -42,6 +43,10 @@ def write_atomically(path: Path, data: bytes) -> None:
         raise BadInput(f"cannot write {path}: {error.strerror}") from error
 
 
+def write_json(path: Path, fields: object) -> None:
+    write_atomically(path, (json.dumps(fields, indent=2) + "\n").encode())
+
+
 def read_limited(path: Path, limit: int) -> bytes:
     too_large = BadInput(f"{path} is larger than the limit of {limit >> 20} MiB")
     try:
@@ -55,6 +60,11 @@ def read_limited(path: Path, limit: int) -> bytes:
     if len(data) > limit:
         raise too_large
     return data
+
+
+def decode_text(data: bytes) -> str:
+    """UTF-8, or the UTF-16 that PowerShell writes."""
+    return data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig", errors="replace")
 
 
 def printable(text: str) -> str:

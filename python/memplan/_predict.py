@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from memplan import _core
+from memplan._explain.causes import remedies
 from memplan._gpu_profile import GpuProfile
 from memplan._gpus import built_in_gpus
 from memplan._sizes import format_size
@@ -32,23 +33,44 @@ def _assumptions(gpu: GpuProfile, predicted: dict[str, Any], budget: int | None)
     return found
 
 
-def _growth(trace: _core.Trace, predicted: dict[str, Any]) -> dict[str, Any] | None:
-    if (growth := predicted["growth"]) is None:
-        return None
-    headroom = max(0, predicted["limit"] - predicted["whole_run"]["allocated"])
-    fails_by = predicted["steps"] + headroom // growth["bytes_per_step"] + 1
-    return {"bytes_per_step": growth["bytes_per_step"], "fails_by_step": fails_by, **trace.site(growth["site"])}
+def scenario_for(gpu: GpuProfile, allocator: str, budget: int | None) -> _core.Scenario:
+    return _core.Scenario(allocator, gpu.total_memory, gpu.context, gpu.context_margin, budget)
+
+
+def located(trace: _core.Trace, entry: dict[str, Any]) -> dict[str, Any]:
+    """With the site's fields in place of its number."""
+    return {key: value for key, value in entry.items() if key not in ("site", "event")} | trace.site(entry["site"])
+
+
+def find_growth(trace: _core.Trace, scenario: _core.Scenario, end: int | None = None) -> dict[str, Any] | None:
+    growth = _core.find_growth(trace, scenario, end)
+    return growth and located(trace, growth)
+
+
+def _cause(excess: int, growth: dict[str, Any] | None) -> str:
+    """Of a failure, where `excess` is how far the lower bound lies above the limit."""
+    if excess <= 0:
+        return "fragmented"
+    return "leaking" if growth and growth["leaked"] >= excess else "too_big"
 
 
 def build_report(trace: _core.Trace, gpu: GpuProfile, allocator: str, budget: int | None, notes: list[str]) -> Report:
-    predicted = _core.predict(trace, allocator, gpu.total_memory, gpu.context, gpu.context_margin, budget)
+    scenario = scenario_for(gpu, allocator, budget)
+    predicted = _core.predict(trace, scenario)
     peaks, whole_run, failure = predicted["peaks"], predicted["whole_run"], predicted["failure"]
-
-    def located(entry: dict[str, Any]) -> dict[str, Any]:
-        return {key: value for key, value in entry.items() if key != "site"} | trace.site(entry["site"])
+    what_ifs, lower_bound = _core.what_ifs(trace, scenario), _core.lower_bound(trace)
+    if predicted["verdict"] == "fits" and "incomplete" in trace.properties:
+        predicted |= {"verdict": "too_close", "needed": what_ifs[0]["needed"]}
 
     assumptions = [*notes, *trace.assumptions, *_assumptions(gpu, predicted, budget)]
-    if growth := _growth(trace, predicted):
+    if "cudaMallocAsync" in allocator:
+        assumptions.append(
+            "The driver's pool is undocumented and depends on timing, so reserved memory is an estimate, seen within "
+            "7%. Under this backend a budget caps allocated bytes."
+        )
+    growth = find_growth(trace, scenario)
+    cause = failure and _cause(lower_bound - predicted["limit"], growth)
+    if growth and not growth["in_evaluation"]:
         assumptions.append(
             f"Memory still grew by {format_size(growth['bytes_per_step'])} a step when the trace ended, so a longer "
             "run needs more."
@@ -67,13 +89,18 @@ def build_report(trace: _core.Trace, gpu: GpuProfile, allocator: str, budget: in
         "peak_process": peaks["reserved"] + gpu.context,
         "peak_pinned": predicted["peak_pinned"],
         "retries": peaks["retries"],
-        "failure": failure and located(failure.pop("moment") | failure),
+        "failure": failure and located(trace, failure.pop("moment") | failure),
         "needed": predicted["needed"],
-        "peak": located(predicted["peak"]) | {"allocated": whole_run["allocated"], "reserved": whole_run["reserved"]},
+        "peak": located(trace, predicted["peak"])
+        | {"allocated": whole_run["allocated"], "reserved": whole_run["reserved"]},
         "breakdown": predicted["categories"] | {"fragmentation": whole_run["reserved"] - whole_run["allocated"]},
-        "largest": [located(block) for block in predicted["largest"]],
+        "largest": [located(trace, block) for block in predicted["largest"]],
         "growth": growth,
+        "cause": cause,
+        "lower_bound": lower_bound,
+        "what_ifs": what_ifs,
+        "remedies": remedies(cause or ("leaking" if growth else None), what_ifs),
         "ops": trace.op_counts,
         "assumptions": assumptions,
     }
-    return Report(trace, fields)
+    return Report(trace, scenario, fields)

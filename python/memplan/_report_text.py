@@ -18,15 +18,16 @@ _CATEGORY_ORDER = (
 )  # fmt: skip
 
 
-def _line(site: Fields) -> str:
+def line_of(site: Fields) -> str:
     own = site["line"].removeprefix(os.getcwd() + os.sep)
     return " via ".join(part for part in (own, site["library_line"]) if part)
 
 
-def _place(site: Fields) -> Iterator[str]:
+def place_lines(site: Fields) -> Iterator[str]:
     module = f" in {site['module']}" if site["module"] else ""
-    yield f"  step {site['step']}, {site['phase']}: {site['op']}{module}"
-    if line := _line(site):
+    if site["step"]:
+        yield f"  step {site['step']}, {site['phase']}: {site['op']}{module}".removesuffix(": ")
+    if line := line_of(site):
         yield f"  {line}"
 
 
@@ -36,7 +37,7 @@ def _headline(report: Fields) -> str:
         return f"FITS on {gpu}: it reserves {format_size(report['peak_reserved'])} of {limit}."
     needs = f"it needs {format_size(report['needed'])}, and the limit is {limit}"
     if report["verdict"] == "does_not_fit":
-        return f"DOES NOT FIT on {gpu}: {needs}."
+        return f"DOES NOT FIT on {gpu} ({report['cause'].replace('_', ' ')}): {needs}."
     return f"TOO CLOSE TO CALL on {gpu}: {needs}. It probably {'fails' if report['out_of_memory'] else 'fits'}."
 
 
@@ -46,7 +47,7 @@ def _failure(failure: Fields) -> Iterator[str]:
         f"It fails when it asks for {format_size(failure['requested'])}, with {format_size(failure['allocated'])} "
         f"allocated and {format_size(failure['reserved'])} reserved:"
     )
-    yield from _place(failure)
+    yield from place_lines(failure)
 
 
 def _peaks(report: Fields) -> Iterator[str]:
@@ -65,7 +66,7 @@ def _breakdown(report: Fields) -> Iterator[str]:
     total = report["peak"]["reserved"]
     yield ""
     yield f"With no limit, it would reserve {format_size(total)}. At that peak" if report["failure"] else "At the peak"
-    yield from _place(report["peak"])
+    yield from place_lines(report["peak"])
     yield ""
     for category in _CATEGORY_ORDER:
         size = report["breakdown"][category]
@@ -75,35 +76,56 @@ def _breakdown(report: Fields) -> Iterator[str]:
     yield ""
     yield "Largest live tensors"
     for block in report["largest"][:_LARGEST_SHOWN]:
-        origin = block["name"] or f"{block['op']}, {block['module'] or _line(block) or block['phase']}"
+        origin = block["name"] or ", ".join(
+            filter(None, (block["op"], block["module"] or line_of(block) or block["phase"]))
+        )
         yield f"  {format_size(block['bytes']):>11}  {block['category'].replace('_', ' '):16}{block['shape']}  {origin}"
 
 
-def _growth(growth: Fields) -> Iterator[str]:
+def growth_lines(growth: Fields | None) -> Iterator[str]:
+    if growth is None:
+        return
+    unit = "evaluation batch" if growth["in_evaluation"] else "step"
     yield ""
     yield (
-        f"WARNING: live memory grows by {format_size(growth['bytes_per_step'])} a step. At that rate the run fails "
-        f"by step {growth['fails_by_step']:,}."
+        f"WARNING: live memory grows by {format_size(growth['bytes_per_step'])} each {unit}. At that rate the run "
+        f"fails by {unit} {growth['fails_by_step']:,}."
     )
-    yield f"  Most of it comes from {growth['op']}, {_line(growth) or growth['module']}"
+    yield "  Most of it comes from " + ", ".join(filter(None, (growth["op"], line_of(growth) or growth["module"])))
 
 
-def _basis(report: Fields) -> Iterator[str]:
-    if total := sum(report["ops"].values()):
-        yield ""
-        yield f"{total:,} op calls: " + ", ".join(f"{count / total:.1%} {how}" for how, count in report["ops"].items())
-    if report["assumptions"]:
-        yield ""
-        yield "Assumptions"
-    for assumption in report["assumptions"]:
+def what_if_lines(report: Fields) -> Iterator[str]:
+    if not report["what_ifs"] or not report["lower_bound"]:
+        return
+    yield ""
+    yield f"{'Allocator':34}{'reserves':>11}{'needs':>12}"
+    for row in report["what_ifs"]:
+        name = {"": "default", "compacting": "an arena that compacts"}.get(row["allocator"], row["allocator"])
+        marks = [mark for mark, holds in (("current", row["current"]), ("fails", not row["survives"])) if holds]
+        sizes = f"{format_size(row['peak_reserved']):>11}{format_size(row['needed']):>12}"
+        yield f"  {name:32}{sizes}  {', '.join(marks)}".rstrip()
+    yield f"  {'no fragmentation at all':43}{format_size(report['lower_bound']):>12}"
+
+
+def bullets(title: str, sentences: list[str]) -> Iterator[str]:
+    if sentences:
+        yield from ("", title)
+    for sentence in sentences:
         yield from textwrap.wrap(
-            assumption,
+            sentence,
             110,
             initial_indent="  - ",
             subsequent_indent="    ",
             break_long_words=False,
             break_on_hyphens=False,
         )
+
+
+def _basis(report: Fields) -> Iterator[str]:
+    if total := sum(report["ops"].values()):
+        yield ""
+        yield f"{total:,} op calls: " + ", ".join(f"{count / total:.1%} {how}" for how, count in report["ops"].items())
+    yield from bullets("Assumptions", report["assumptions"])
 
 
 def render(report: Fields) -> str:
@@ -113,7 +135,8 @@ def render(report: Fields) -> str:
     lines += _peaks(report)
     if report["peak"]["reserved"]:
         lines += _breakdown(report)
-    if report["growth"]:
-        lines += _growth(report["growth"])
+    lines += growth_lines(report["growth"])
+    lines += what_if_lines(report)
+    lines += bullets("What to do", report["remedies"])
     lines += _basis(report)
     return "\n".join(map(printable, lines))

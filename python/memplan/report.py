@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import copy
-import json
 import os
 from pathlib import Path
 from typing import Any
 
 from memplan import _core
-from memplan._files import write_atomically
+from memplan._files import write_atomically, write_json
 from memplan._report_text import render
+from memplan._snapshots.writing import to_pickle
 
 
 class Report:
@@ -26,7 +26,8 @@ class Report:
     peak_pinned: int
     assumptions: list[str]
 
-    def __init__(self, trace: _core.Trace, fields: dict[str, Any]) -> None:
+    def __init__(self, trace: _core.Trace, scenario: _core.Scenario, fields: dict[str, Any]) -> None:
+        self._scenario = scenario
         self._trace = trace
         self._fields = fields
         vars(self).update(copy.deepcopy(fields))
@@ -36,11 +37,16 @@ class Report:
         return copy.deepcopy(self._fields)
 
     def save_json(self, path: str | os.PathLike[str]) -> None:
-        write_atomically(Path(path), (json.dumps(self._fields, indent=2) + "\n").encode())
+        write_json(Path(path), self._fields)
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Writes a file that `memplan replay` reads."""
         write_atomically(Path(path), self._trace.encode())
+
+    def save_snapshot(self, path: str | os.PathLike[str]) -> None:
+        """Writes the predicted run as a memory snapshot, for PyTorch's viewer."""
+        failure = self._fields["failure"] and self._fields["failure"] | {"limit": self._fields["limit"]}
+        write_atomically(Path(path), to_pickle(self._trace, self._scenario, self._fields["allocator"], failure))
 
     def __repr__(self) -> str:
         return render(self._fields)

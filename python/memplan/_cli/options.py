@@ -24,6 +24,8 @@ Steps = Annotated[str, typer.Option(metavar="N|all", help="How many optimizer st
 Routing = Annotated[str, typer.Option(metavar="balanced|worst", help="How tokens are routed to experts.")]
 Json = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Also write the report as JSON.")]
 SaveTrace = Annotated[Path | None, typer.Option(metavar="FILE", help="Save the trace, for `memplan replay`.")]
+SaveSnapshot = Annotated[Path | None, typer.Option(metavar="FILE", help="Save a snapshot, for PyTorch's viewer.")]
+Device = Annotated[int | None, typer.Option(metavar="N", help="Of a snapshot. Default: the failed or fullest one.")]
 
 
 def tell(message: str) -> None:

@@ -79,11 +79,12 @@ class Training:
             # The script runs on until it trains again, so an evaluation after the last step counts.
             if self._complete and module.training and torch.is_grad_enabled() and not _tracer.in_backward():
                 self._stop()
-            enter(self._name_of(module))
+            enter(name := self._name_of(module))
             try:
                 return call(module, *args, **kwargs)
             finally:
-                leave()
+                if leave() and not torch.is_grad_enabled():
+                    _tracer.end_evaluation(name)
 
         replace(nn.Module, __call__=traced_call)
         on_modules_moved(self.adopt)

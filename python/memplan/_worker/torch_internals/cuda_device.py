@@ -86,7 +86,7 @@ def _nothing(*_: Any, **__: Any) -> None:
 
 
 def _refuse_graphs(*_: Any, **__: Any) -> None:
-    _tracer.refuse("CUDA graphs and private memory pools are not modelled: run the step eagerly")
+    _tracer.refuse("CUDA graphs are not modelled: run the step eagerly")
 
 
 def _patch_runtime() -> None:
@@ -129,8 +129,7 @@ def _patch_runtime() -> None:
     replace(torch.cuda.random, device_count=torch.cuda.device_count)
     for module in (torch.cuda, torch.cuda.streams):
         replace(module, Stream=Stream, Event=Event)
-    for unmodelled in (torch.cuda.CUDAGraph, torch.cuda.MemPool):
-        replace(unmodelled, __new__=_refuse_graphs)
+    replace(torch.cuda.CUDAGraph, __new__=_refuse_graphs)
     replace(
         torch.cuda.nvtx,
         range_push=_nothing,

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import itertools
 import os
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -50,6 +53,26 @@ class _Memory:
         _tracer.assume(f"The script caps itself at {fraction:g} of the GPU's memory.")
 
 
+class MemPool:
+    _numbers = itertools.count(1)
+
+    def __init__(self, allocator: object = None, use_on_oom: bool = False, no_split: bool = False) -> None:
+        if allocator is not None:
+            _tracer.assume("A memory pool's own allocator is taken to give what cudaMalloc would.")
+        self.id = (0, next(self._numbers))
+        self.identity = (self.id[1], use_on_oom, no_split)
+        weakref.finalize(self, _tracer.release_pool, self.id[1])
+
+
+@contextlib.contextmanager
+def _use_mem_pool(pool: MemPool, device: object = None) -> Iterator[None]:
+    outer = _tracer.exchange_pool(*pool.identity)
+    try:
+        yield
+    finally:
+        _tracer.exchange_pool(*outer)
+
+
 def _set_allocator_settings(settings: str) -> None:
     os.environ["PYTORCH_CUDA_ALLOC_CONF"] = settings
     _tracer.assume("The allocator settings that the script set last are taken to hold from its start.")
@@ -74,7 +97,7 @@ def install(gpu: GpuProfile, settings: Callable[[], str]) -> None:
         _cuda_emptyCache=_tracer.empty_cache,
         _cuda_setMemoryFraction=memory.set_fraction,
         _cuda_getMemoryFraction=lambda _: memory.fraction,
-        _cuda_getAllocatorBackend=lambda: "native",
+        _cuda_getAllocatorBackend=lambda: "cudaMallocAsync" if "cudaMallocAsync" in settings() else "native",
         _cuda_memorySnapshot=_skip_snapshots,
         _cuda_record_memory_history=_skip_snapshots,
         _cuda_record_memory_history_legacy=_skip_snapshots,
@@ -89,4 +112,4 @@ def install(gpu: GpuProfile, settings: Callable[[], str]) -> None:
         _accelerator_setAllocatorSettings=_set_allocator_settings,
     )
     for module in (torch.cuda, torch.cuda.memory):
-        replace(module, mem_get_info=memory.free_and_total)
+        replace(module, mem_get_info=memory.free_and_total, MemPool=MemPool, use_mem_pool=_use_mem_pool)

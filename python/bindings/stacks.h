@@ -1,0 +1,46 @@
+#pragma once
+
+#include <string>
+#include <unordered_map>
+
+#include "core/tables.h"
+#include "memory/history.h"
+#include "python/bindings/topics.h"
+
+namespace memplan::bindings {
+
+// Works out an allocation's site from a recorded stack, innermost frame first.
+class StackReader {
+ public:
+  // `describe_file` is memplan._sources.describe_recorded.
+  StackReader(Tables& tables, py::function describe_file)
+      : tables_(tables), describe_file_(std::move(describe_file)) {}
+
+  // `frames` is a list of dicts as in PyTorch's snapshots, or null.
+  void read(PyObject* frames, HistoryEntry& entry);
+  // An allocation with no Python frame among others that have some was made on autograd's thread.
+  void mark_backward(std::vector<HistoryEntry>& entries);
+  [[nodiscard]] bool saw_python() const { return saw_python_; }
+
+ private:
+  struct File {
+    std::string shown;  // empty for machinery
+    std::string role;
+    std::unordered_map<long, TextId> lines;
+  };
+
+  File& file_of(PyObject* frame);
+  TextId line_of(PyObject* frame, File& file);
+  std::string_view name_of(PyObject* frame) const;
+
+  Tables& tables_;
+  py::function describe_file_;
+  py::str filename_key_{"filename"};
+  py::str line_key_{"line"};
+  py::str name_key_{"name"};
+  std::unordered_map<std::string, File> files_;
+  std::unordered_map<PyObject*, File*> files_by_object_;
+  bool saw_python_ = false;
+};
+
+}  // namespace memplan::bindings

@@ -1,0 +1,77 @@
+"""The commands that read a finished run."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from memplan._cli import options
+from memplan._cli.outputs import check_outputs, conclude, finish
+from memplan._explain.explanation import explain_text, explain_trace, recorded_limit
+from memplan._explain.text import render
+from memplan._files import write_json
+from memplan._predict import build_report
+from memplan._recordings import open_recording
+from memplan._settings import Settings
+from memplan.errors import BadInput
+
+Gpu = Annotated[str | None, typer.Option(metavar="NAME", help="Default: a trace's own, else the local GPU or h100.")]
+
+
+def replay(
+    file: Annotated[Path, typer.Argument(help="A PyTorch memory snapshot, or a trace from --save-trace.")],
+    gpu: Gpu = None,
+    budget: options.Budget = None,
+    allocator: Annotated[str | None, typer.Option(metavar="CONF", help="Default: the recorded run's.")] = None,
+    device: options.Device = None,
+    json: options.Json = None,
+    save_trace: options.SaveTrace = None,
+    save_snapshot: options.SaveSnapshot = None,
+) -> None:
+    """Predict a recorded run again, under another budget or allocator setting.
+
+    Example: memplan replay --budget 24GiB --allocator expandable_segments:True snapshot.pickle
+    """
+    check_outputs(file, json, save_trace, save_snapshot)
+    saved = open_recording(file, device)
+    if isinstance(saved, str):
+        raise BadInput(f"{file} is not a memplan trace or a memory snapshot. `memplan explain` reads error messages")
+    allocator = saved.properties.get("allocator", "") if allocator is None else allocator
+    settings = Settings.parse(gpu or saved.gpu or None, budget, allocator, "all", "balanced")
+    notes, cap = list(settings.assumptions), settings.budget
+    if saved.gpu and settings.gpu.name != saved.gpu:
+        notes.append(f"The trace was made for {saved.gpu}, and keeps that GPU's kernels and workspaces.")
+    if gpu is None and budget is None and (found := recorded_limit(saved)):
+        cap = found[0]
+        notes += found[2] or ["The limit is the one under which the recorded run failed; --budget sets another."]
+    conclude(build_report(saved, settings.gpu, allocator, cap, notes), json, save_trace, save_snapshot)
+
+
+def explain(
+    file: Annotated[Path, typer.Argument(help="A snapshot, a trace, or an error's text. - is standard input.")] = Path(
+        "-"
+    ),
+    gpu: Gpu = None,
+    budget: options.Budget = None,
+    device: options.Device = None,
+    json: options.Json = None,
+) -> None:
+    """Say why a run ran out of memory, and what to do about it.
+
+    Example: python train.py 2>&1 | memplan explain
+    """
+    check_outputs(file, json)
+    if str(file) == "-" and sys.stdin.isatty():
+        options.tell("paste the error, then press Ctrl-D")
+    saved = open_recording(file, device)
+    if isinstance(saved, str):
+        found = explain_text(saved)
+    else:
+        settings = Settings.parse(gpu or saved.gpu or None, budget, "", "all", "balanced")
+        found = explain_trace(saved, settings.gpu, bool(gpu or saved.gpu), settings.budget)
+    if json:
+        write_json(json, found)
+    finish(render(found), "does_not_fit" if found["out_of_memory"] else "fits")
