@@ -50,6 +50,8 @@ endfunction()
 memplan_library(core FOLDERS core)
 find_package(Threads REQUIRED)
 memplan_library(memory FOLDERS memory USES memplan::core Threads::Threads)
+# The planner replays thousands of times.
+target_compile_options(memplan_memory PRIVATE $<$<CONFIG:Release>:-O3>)
 memplan_library(ops FOLDERS ops ops/rules USES memplan::core)
 
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ops/profiles/convolutions.txt)

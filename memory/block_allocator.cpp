@@ -4,38 +4,62 @@
 #include <cstdlib>
 #include <utility>
 
+#include "core/errors.h"
+
 namespace memplan {
+namespace {
+
+constexpr std::size_t kMaxPoolCount = 20'000;
+
+}  // namespace
 
 BlockAllocator::BlockAllocator(const AllocatorConfig& config, Driver driver)
     : config_(config),
       driver_(std::move(driver)),
-      rounds_to_divisions_(std::ranges::max(config.roundup_divisions) > 1) {}
+      rounds_to_divisions_(std::ranges::max(config.roundup_divisions) > 1) {
+  // The default stream's two pools come first, so that most requests need no look-up.
+  for (const bool small : {false, true}) pool_for(small, 0, {});
+}
 
-std::optional<Allocator::Handle> BlockAllocator::allocate(Bytes bytes, StreamId stream,
-                                                          PrivatePool owner) {
+[[gnu::noinline]] BlockAllocator::PoolId BlockAllocator::pool_for(bool small, StreamId stream,
+                                                                  PrivatePool owner) {
+  const auto [entry, added] = pool_ids_.try_emplace({owner.number, stream, small}, pools_.size());
+  if (added) {
+    if (pools_.size() == kMaxPoolCount)
+      throw Unsupported("a run may use at most 10,000 streams and pools");
+    pools_.push_back({small, stream, owner, BestFitIndex(blocks_)});
+  }
+  return entry->second;
+}
+
+[[gnu::flatten]] std::optional<Allocator::Handle> BlockAllocator::allocate(Bytes bytes,
+                                                                           StreamId stream,
+                                                                           PrivatePool owner) {
   // PyTorch treats an allocation in a private pool as one in a graph capture: it never waits.
   if (owner.number != 0) {
     live_pools_.try_emplace(owner.number, owner);
-  } else if (config_.stream_timing == StreamTiming::kAtNextAllocation) {
+  } else if (!awaiting_streams_.empty() &&
+             config_.stream_timing == StreamTiming::kAtNextAllocation) {
     synchronize();
   }
   const Bytes size = rounded(bytes);
-  const Pool pool{size <= kSmallLimit, stream, owner};
+  const bool small = size <= kSmallLimit;
+  const PoolId pool =
+      stream == 0 && owner.number == 0 ? PoolId{small} : pool_for(small, stream, owner);
   Handle handle = take_cached(pool, size);
   if (handle == kNone) handle = take_new(pool, size);
   if (handle == kNone) return std::nullopt;
-  if (!blocks_[handle].pool.owner.unsplit && should_split(blocks_[handle], size)) {
-    add_free(split(handle, size));
-  }
+  if (should_split(blocks_[handle], size)) add_free(split(handle, size));
   return hand_out(handle, bytes);
 }
 
-Allocator::Handle BlockAllocator::take_new(Pool pool, Bytes size) {
+[[gnu::noinline]] Allocator::Handle BlockAllocator::take_new(PoolId pool, Bytes size) {
+  const bool is_private = pools_[pool].owner.number != 0;
   collect_garbage();
   Handle handle = grow_within_cap(pool, size);
-  if (handle == kNone && pool.owner.number == 0) handle = borrow(pool, size);
+  if (handle == kNone && !is_private) handle = borrow(pool, size);
   if (handle == kNone && release_oversize(pool, size)) handle = grow_within_cap(pool, size);
-  if (handle == kNone && pool.owner.number == 0) {
+  if (handle == kNone && !is_private) {
     empty_cache();
     ++stats_.retries;
     handle = grow_within_cap(pool, size);
@@ -43,9 +67,11 @@ Allocator::Handle BlockAllocator::take_new(Pool pool, Bytes size) {
   return handle;
 }
 
-Allocator::Handle BlockAllocator::borrow(Pool pool, Bytes size) {
+Allocator::Handle BlockAllocator::borrow(PoolId pool, Bytes size) {
   for (const auto& [number, owner] : live_pools_) {
-    const Handle handle = owner.lends ? take_cached({pool.small, pool.stream, owner}, size) : kNone;
+    if (!owner.lends) continue;
+    const Handle handle =
+        take_cached(pool_for(pools_[pool].small, pools_[pool].stream, owner), size);
     if (handle != kNone) return handle;
   }
   return kNone;
@@ -54,7 +80,7 @@ Allocator::Handle BlockAllocator::borrow(Pool pool, Bytes size) {
 Allocator::Handle BlockAllocator::hand_out(Handle handle, Bytes bytes) {
   Block& block = blocks_[handle];
   block.state = State::kInUse;
-  block.requested = bytes;
+  block.requested_or_age = bytes;
   block.counts_as_allocated = true;
   stats_.requested.add(bytes);
   stats_.allocated.add(block.size);
@@ -67,7 +93,7 @@ void BlockAllocator::request_free(Handle handle) {
   if (std::exchange(block.counts_as_allocated, false)) stats_.allocated.add(-block.size);
 }
 
-void BlockAllocator::free(Handle handle) {
+[[gnu::flatten]] void BlockAllocator::free(Handle handle) {
   request_free(handle);
   if (std::exchange(blocks_[handle].used_elsewhere, false)) {
     awaiting_streams_.push_back(handle);
@@ -77,26 +103,35 @@ void BlockAllocator::free(Handle handle) {
 }
 
 void BlockAllocator::record_stream(Handle handle, StreamId stream) {
-  if (stream != blocks_[handle].pool.stream) blocks_[handle].used_elsewhere = true;
+  if (stream != pools_[blocks_[handle].pool].stream) blocks_[handle].used_elsewhere = true;
 }
 
-void BlockAllocator::synchronize() {
+[[gnu::noinline]] void BlockAllocator::synchronize() {
   for (const Handle handle : awaiting_streams_) complete_free(handle);
   awaiting_streams_.clear();
 }
 
 void BlockAllocator::empty_cache() {
   synchronize();
-  for (const FreeEntry& entry : free_.items()) {
-    if (!live_pools_.contains(blocks_[entry.handle].pool.owner.number)) release(entry.handle);
+  for (PoolId pool = 0; pool < pools_.size(); ++pool) {
+    if (live_pools_.contains(pools_[pool].owner.number)) continue;
+    for (const Handle handle : free_blocks(pool)) release(handle);
   }
 }
 
 void BlockAllocator::release_pool(std::uint32_t number) {
   if (live_pools_.erase(number) == 0) return;
-  for (const FreeEntry& entry : free_.items()) {
-    if (blocks_[entry.handle].pool.owner.number == number) release(entry.handle);
+  for (PoolId pool = 0; pool < pools_.size(); ++pool) {
+    if (pools_[pool].owner.number != number) continue;
+    for (const Handle handle : free_blocks(pool)) release(handle);
   }
+}
+
+std::vector<Allocator::Handle> BlockAllocator::free_blocks(PoolId pool, Bytes least) const {
+  std::vector<Handle> found;
+  const auto& free = pools_[pool].free;
+  for (Handle at = free.best_fit(least); at != kNone; at = free.next(at)) found.push_back(at);
+  return found;
 }
 
 bool BlockAllocator::inherit(std::span<const SegmentChange> segments) {
@@ -106,10 +141,10 @@ bool BlockAllocator::inherit(std::span<const SegmentChange> segments) {
   Address end = 0;
   for (const SegmentChange& segment : segments) {
     if (segment.address < end || !is_ours(segment)) continue;
-    const Pool pool{segment.small, segment.stream, {.number = segment.pool}};
+    const PoolId pool = pool_for(segment.small, segment.stream, {.number = segment.pool});
     const Handle handle = adopt(pool, segment);
     if (handle == kNone) continue;
-    if (segment.pool != 0) live_pools_.try_emplace(segment.pool, pool.owner);
+    if (segment.pool != 0) live_pools_.try_emplace(segment.pool, pools_[pool].owner);
     end = segment.address + segment.bytes;
     reserve(pool, segment.address, segment.bytes);
     add_free(handle);
@@ -161,42 +196,59 @@ Bytes BlockAllocator::segment_size(Bytes size) const {
   return size < 10 * kMiB ? config_.large_segment_size : round_up(size, 2 * kMiB);
 }
 
-BlockAllocator::FreeEntry BlockAllocator::entry_of(Handle handle) const {
-  const Block& block = blocks_[handle];
-  const std::int64_t rank = config_.tie_break == TieBreak::kOldestSegment ? block.segment : 0;
-  return {block.pool.key(), block.size, rank, block.address, handle};
+bool BlockAllocator::should_split(const Block& block, Bytes size) const {
+  const Pool& pool = pools_[block.pool];
+  const Bytes remainder = block.size - size;
+  if (pool.owner.unsplit) return false;
+  if (pool.small || config_.expandable_segments) return remainder >= kMinBlock;
+  return size < config_.max_split_size && remainder > kSmallLimit;
 }
 
-Allocator::Handle BlockAllocator::new_segment(Pool pool, Address address, Bytes size) {
-  return blocks_.add({.address = address, .size = size, .pool = pool, .segment = ++segments_made_});
+Allocator::Handle BlockAllocator::new_segment(PoolId pool, Address address, Bytes size) {
+  const std::uint32_t rank = config_.tie_break == TieBreak::kOldestSegment ? ++segments_made_ : 0;
+  return blocks_.add({.address = address, .size = size, .rank = rank, .pool = pool});
 }
 
-void BlockAllocator::reserve(Pool pool, Address address, Bytes change) {
+void BlockAllocator::reserve(PoolId pool, Address address, Bytes change) {
   stats_.reserved.add(change);
   if (journal_ == nullptr) return;
   journal_->push_back({.address = address,
                        .bytes = std::abs(change),
-                       .stream = pool.stream,
-                       .pool = pool.owner.number,
+                       .stream = pools_[pool].stream,
+                       .pool = pools_[pool].owner.number,
                        .released = change < 0,
-                       .small = pool.small,
+                       .small = pools_[pool].small,
                        .expandable = config_.expandable_segments});
 }
 
-Allocator::Handle BlockAllocator::take_cached(Pool pool, Bytes size) {
-  if (!pool.small && pool.owner.number == 0) ++large_searches_;
-  auto position = free_.lower_bound({.pool = pool.key(), .size = size});
-  if (free_.at(position) == nullptr || free_.at(position)->pool != pool.key()) return kNone;
-  position = choose(position);
-  const FreeEntry found = *free_.at(position);
-  const Bytes too_large = size < config_.max_split_size ? config_.max_split_size
-                                                        : size + config_.max_non_split_rounding;
-  if (found.size >= too_large) return kNone;
-  free_.erase(position);
-  return found.handle;
+// A block that could grow in place is kept for the requests that need to.
+[[gnu::noinline]] Allocator::Handle BlockAllocator::choose(Handle best_fit) const {
+  const auto reach = [&](Handle handle) {
+    const Handle next = blocks_[handle].next;
+    return blocks_[handle].size + (is(next, State::kUnmapped) ? blocks_[next].size : 0);
+  };
+  const auto& free = pools_[blocks_[best_fit].pool].free;
+  for (Handle next = free.next(best_fit); next != kNone && reach(next) < reach(best_fit);) {
+    best_fit = std::exchange(next, free.next(next));
+  }
+  return best_fit;
 }
 
-Allocator::Handle BlockAllocator::grow_within_cap(Pool pool, Bytes size) {
+Allocator::Handle BlockAllocator::take_cached(PoolId id, Bytes size) {
+  Pool& pool = pools_[id];
+  large_searches_ += !pool.small && pool.owner.number == 0 ? 1 : 0;
+  Handle found = pool.free.best_fit(size);
+  if (found == kNone) return kNone;
+  if (config_.expandable_segments && is(blocks_[found].next, State::kUnmapped))
+    found = choose(found);
+  const Bytes too_large = size < config_.max_split_size ? config_.max_split_size
+                                                        : size + config_.max_non_split_rounding;
+  if (blocks_[found].size >= too_large) return kNone;
+  pool.free.erase(found);
+  return found;
+}
+
+Allocator::Handle BlockAllocator::grow_within_cap(PoolId pool, Bytes size) {
   return stats_.reserved.current + segment_size(size) > cap_ ? kNone : grow(pool, size);
 }
 
@@ -223,12 +275,12 @@ void BlockAllocator::absorb_next(Handle handle) {
 
 void BlockAllocator::add_free(Handle handle) {
   blocks_[handle].state = State::kFree;
-  blocks_[handle].freed_at = large_searches_;
-  free_.insert(entry_of(handle));
+  blocks_[handle].requested_or_age = large_searches_;
+  pools_[blocks_[handle].pool].free.insert(handle);
 }
 
 void BlockAllocator::complete_free(Handle handle) {
-  stats_.requested.add(-blocks_[handle].requested);
+  stats_.requested.add(-blocks_[handle].requested_or_age);
   stats_.active.add(-blocks_[handle].size);
   if (const Handle next = blocks_[handle].next; is(next, State::kFree)) {
     remove_free(next);

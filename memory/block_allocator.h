@@ -1,11 +1,12 @@
 #pragma once
 
 #include <map>
+#include <tuple>
 #include <vector>
 
 #include "memory/allocator.h"
+#include "memory/best_fit_index.h"
 #include "memory/slots.h"
-#include "memory/sorted_set.h"
 
 namespace memplan {
 
@@ -14,6 +15,9 @@ namespace memplan {
 class BlockAllocator : public Allocator {
  public:
   BlockAllocator(const AllocatorConfig& config, Driver driver);
+  // The pools point at the blocks.
+  BlockAllocator(const BlockAllocator&) = delete;
+  BlockAllocator& operator=(const BlockAllocator&) = delete;
 
   std::optional<Handle> allocate(Bytes bytes, StreamId stream, PrivatePool owner) final;
   void free(Handle handle) final;
@@ -36,71 +40,52 @@ class BlockAllocator : public Allocator {
 
   enum class State : std::uint8_t { kFree, kInUse, kUnmapped };
 
-  struct Pool {
-    bool small = false;
-    StreamId stream = 0;
-    PrivatePool owner{};
-
-    [[nodiscard]] std::uint64_t key() const {
-      return (std::uint64_t{owner.number} << 33U) | (std::uint64_t{stream} << 1U) | (small ? 1 : 0);
-    }
-  };
-
-  struct Block {
+  struct alignas(64) Block {
     Address address = 0;
     Bytes size = 0;
-    Bytes requested = 0;
-    Pool pool{};
-    std::int64_t segment = 0;   // counts up as segments are made
-    std::int64_t freed_at = 0;  // the large pool's search count when it became free
-    Handle previous = kNone;    // neighbours within the segment
+    std::int64_t requested_or_age = 0;  // when free: the large pool's search count at that time
+    std::uint32_t rank = 0;             // under TieBreak::kOldestSegment, its segment's number
+    std::uint32_t pool = 0;
+    Handle previous = kNone;  // neighbours within the segment
     Handle next = kNone;
+    std::array<Handle, 2> links{};
+    std::uint16_t bin = 0;
     State state = State::kFree;
     bool used_elsewhere = false;  // by another stream
     bool counts_as_allocated = false;
   };
 
-  // In best-fit order.
-  struct FreeEntry {
-    std::uint64_t pool = 0;
-    Bytes size = 0;
-    std::int64_t rank = 0;
-    Address address = 0;
-    Handle handle = 0;
-
-    bool operator<(const FreeEntry& other) const {
-      if (pool != other.pool) return pool < other.pool;
-      if (size != other.size) return size < other.size;
-      if (rank != other.rank) return rank < other.rank;
-      return address != other.address ? address < other.address : handle < other.handle;
-    }
+  using PoolId = std::uint32_t;
+  struct Pool {
+    bool small = false;
+    StreamId stream = 0;
+    PrivatePool owner{};
+    BestFitIndex<Slots<Block>> free;
   };
-  using FreeSet = SortedSet<FreeEntry>;
 
-  // Moves on from the best fit, if the mode prefers another cached block.
-  virtual FreeSet::Position choose(FreeSet::Position best_fit) { return best_fit; }
   // A free block over a real allocator's segment, not in the free set; or kNone.
-  virtual Handle adopt(Pool pool, const SegmentChange& segment) = 0;
+  virtual Handle adopt(PoolId pool, const SegmentChange& segment) = 0;
   // A free block of at least `size` from new memory, not in the free set; or kNone.
-  virtual Handle grow(Pool pool, Bytes size) = 0;
+  virtual Handle grow(PoolId pool, Bytes size) = 0;
   // Returns to the driver what this free block can give, if anything.
   virtual void release(Handle handle) = 0;
-  [[nodiscard]] virtual bool should_split(const Block& block, Bytes size) const = 0;
   virtual void collect_garbage() {}
   // Whether releasing oversize blocks made enough room to ask the driver again.
-  virtual bool release_oversize(Pool /*pool*/, Bytes /*size*/) { return false; }
+  virtual bool release_oversize(PoolId /*pool*/, Bytes /*size*/) { return false; }
 
   [[nodiscard]] Bytes segment_size(Bytes size) const;
-  Handle new_segment(Pool pool, Address address, Bytes size);
+  Handle new_segment(PoolId pool, Address address, Bytes size);
   // Counts memory taken from the driver, or given back if `change` is negative.
-  void reserve(Pool pool, Address address, Bytes change);
+  void reserve(PoolId pool, Address address, Bytes change);
   // Cuts a block after `size` bytes and returns the upper part, which inherits the state.
   Handle split(Handle handle, Bytes size);
   // Joins the next block of the segment to this one.
   void absorb_next(Handle handle);
   void discard(Handle handle) { blocks_.remove(handle); }
   void add_free(Handle handle);
-  void remove_free(Handle handle) { free_.erase(entry_of(handle)); }
+  void remove_free(Handle handle) { pools_[blocks_[handle].pool].free.erase(handle); }
+  // In best-fit order.
+  [[nodiscard]] std::vector<Handle> free_blocks(PoolId pool, Bytes least = 0) const;
   [[nodiscard]] bool is(Handle handle, State state) const {
     return handle != kNone && blocks_[handle].state == state;
   }
@@ -108,24 +93,27 @@ class BlockAllocator : public Allocator {
   AllocatorConfig config_;
   Driver driver_;
   Slots<Block> blocks_;
-  FreeSet free_;
+  std::vector<Pool> pools_;
   std::int64_t large_searches_ = 0;
 
  private:
   [[nodiscard]] Bytes rounded(Bytes bytes) const;
-  [[nodiscard]] FreeEntry entry_of(Handle handle) const;
-  Handle take_new(Pool pool, Bytes size);
-  Handle borrow(Pool pool, Bytes size);
+  [[nodiscard]] bool should_split(const Block& block, Bytes size) const;
+  PoolId pool_for(bool small, StreamId stream, PrivatePool owner);
+  [[nodiscard]] Handle choose(Handle best_fit) const;
+  Handle take_new(PoolId pool, Bytes size);
+  Handle borrow(PoolId pool, Bytes size);
   Handle hand_out(Handle handle, Bytes bytes);
-  Handle take_cached(Pool pool, Bytes size);
-  Handle grow_within_cap(Pool pool, Bytes size);
+  Handle take_cached(PoolId id, Bytes size);
+  Handle grow_within_cap(PoolId pool, Bytes size);
   void complete_free(Handle handle);
 
   bool rounds_to_divisions_;
+  std::map<std::tuple<std::uint32_t, StreamId, bool>, PoolId> pool_ids_;
   std::map<std::uint32_t, PrivatePool> live_pools_;
   std::map<Address, Handle> inherited_room_;  // free blocks, by their end
   std::vector<Handle> awaiting_streams_;
-  std::int64_t segments_made_ = 0;
+  std::uint32_t segments_made_ = 0;
 };
 
 }  // namespace memplan

@@ -2,7 +2,7 @@
 
 namespace memplan {
 
-Allocator::Handle CachingAllocator::grow(Pool pool, Bytes size) {
+Allocator::Handle CachingAllocator::grow(PoolId pool, Bytes size) {
   const Bytes segment = segment_size(size);
   if (stats_.reserved.current + segment > driver_.capacity) return kNone;
   const Address address = driver_.place(segment);
@@ -17,27 +17,21 @@ void CachingAllocator::release(Handle handle) {
   discard(handle);
 }
 
-bool CachingAllocator::should_split(const Block& block, Bytes size) const {
-  const Bytes remainder = block.size - size;
-  if (block.pool.small) return remainder >= kMinBlock;
-  return size < config_.max_split_size && remainder > kSmallLimit;
-}
-
 void CachingAllocator::collect_garbage() {
   if (config_.garbage_collection_threshold == 0 || cap_ == kUnlimited) return;
   const auto target =
       static_cast<Bytes>(config_.garbage_collection_threshold * static_cast<double>(cap_));
   const auto age = [&](Handle handle) {
-    return static_cast<double>(large_searches_ - blocks_[handle].freed_at);
+    return static_cast<double>(large_searches_ - blocks_[handle].requested_or_age);
   };
   while (stats_.reserved.current > target) {
     std::vector<Handle> candidates;
     double total_age = 0;
-    for (const FreeEntry& entry : free_.items()) {
-      const Pool pool = blocks_[entry.handle].pool;
-      if (pool.small || pool.owner.number != 0 || !is_whole_segment(entry.handle)) continue;
-      candidates.push_back(entry.handle);
-      total_age += age(entry.handle);
+    for (PoolId pool = 0; pool < pools_.size(); ++pool) {
+      if (pools_[pool].small || pools_[pool].owner.number != 0) continue;
+      for (const Handle handle : free_blocks(pool)) {
+        if (is_whole_segment(handle)) total_age += age(candidates.emplace_back(handle));
+      }
     }
     if (candidates.empty()) return;
     const double mean_age = total_age / static_cast<double>(candidates.size());
@@ -47,22 +41,17 @@ void CachingAllocator::collect_garbage() {
   }
 }
 
-bool CachingAllocator::release_oversize(Pool pool, Bytes size) {
+bool CachingAllocator::release_oversize(PoolId pool, Bytes size) {
   if (config_.max_split_size == kUnlimited) return false;
   const Bytes wanted = std::max(size, config_.max_split_size);
-  std::vector<FreeEntry> oversize;
-  for (auto position = free_.lower_bound({.pool = pool.key(), .size = config_.max_split_size});
-       free_.at(position) != nullptr && free_.at(position)->pool == pool.key();
-       position = free_.next(position)) {
-    if (free_.at(position)->size >= wanted) {
-      release(free_.at(position)->handle);
-      return true;
-    }
-    oversize.push_back(*free_.at(position));
+  if (const Handle enough = pools_[pool].free.best_fit(wanted); enough != kNone) {
+    release(enough);
+    return true;
   }
+  std::vector<Handle> oversize = free_blocks(pool, config_.max_split_size);
   const Bytes before = stats_.reserved.current;
   for (; !oversize.empty() && before - stats_.reserved.current < wanted; oversize.pop_back()) {
-    release(oversize.back().handle);
+    release(oversize.back());
   }
   return before - stats_.reserved.current >= wanted;
 }

@@ -10,14 +10,13 @@ class CachingAllocator final : public BlockAllocator {
   using BlockAllocator::BlockAllocator;
 
  private:
-  Handle grow(Pool pool, Bytes size) override;
-  Handle adopt(Pool pool, const SegmentChange& segment) override {
+  Handle grow(PoolId pool, Bytes size) override;
+  Handle adopt(PoolId pool, const SegmentChange& segment) override {
     return new_segment(pool, segment.address, segment.bytes);
   }
   void release(Handle handle) override;
-  [[nodiscard]] bool should_split(const Block& block, Bytes size) const override;
   void collect_garbage() override;
-  bool release_oversize(Pool pool, Bytes size) override;
+  bool release_oversize(PoolId pool, Bytes size) override;
 
   [[nodiscard]] bool is_whole_segment(Handle handle) const {
     return blocks_[handle].previous == kNone && blocks_[handle].next == kNone;

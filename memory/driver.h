@@ -15,7 +15,9 @@ struct Driver {
   // The addresses and sizes of a real run's segments, used while the model asks for the same sizes.
   // A size of 0 is unknown.
   std::deque<std::pair<Address, Bytes>> recorded{};
-  Address frontier = 3 * (kUnlimited / 4);
+  // Addresses stay below 2^53, which JavaScript's numbers hold exactly.
+  static constexpr Address kMiddle = Address{1} << 52;
+  Address frontier = kMiddle;
 
   Address place(Bytes bytes) {
     if (!recorded.empty() && (recorded.front().second == bytes || recorded.front().second == 0)) {
@@ -25,7 +27,7 @@ struct Driver {
     }
     recorded.clear();
     // Only an endless run of huge segments gets this far, and then order no longer matters.
-    if (frontier < kUnlimited / 4 || frontier > 2 * kUnlimited) frontier = 3 * (kUnlimited / 4);
+    if (frontier <= bytes || frontier + bytes >= 2 * kMiddle) frontier = kMiddle;
     frontier += ascending ? bytes : -bytes;
     return ascending ? frontier - bytes : frontier;
   }

@@ -3,31 +3,18 @@
 namespace memplan {
 namespace {
 
-constexpr Bytes kRangeSize = 64 * kMaxAllocation;
+constexpr Bytes kRangeSize = 2 * kMaxAllocation;
 
 }  // namespace
 
-// A block that could grow in place is kept for the requests that need to.
-BlockAllocator::FreeSet::Position ExpandableAllocator::choose(FreeSet::Position best_fit) {
-  const auto reach = [&](const FreeEntry& entry) {
-    const Handle next = blocks_[entry.handle].next;
-    return entry.size + (is(next, State::kUnmapped) ? blocks_[next].size : 0);
-  };
-  for (;; best_fit = free_.next(best_fit)) {
-    const FreeEntry& best = *free_.at(best_fit);
-    const FreeEntry* next = free_.at(free_.next(best_fit));
-    if (next == nullptr || next->pool != best.pool || reach(*next) >= reach(best)) return best_fit;
-  }
-}
-
-void ExpandableAllocator::open_range(Pool pool, Address base) {
-  ranges_[pool.key()].base = base;
+void ExpandableAllocator::open_range(PoolId pool, Address base) {
+  ranges_[pool].base = base;
   add_unmapped(new_segment(pool, base, kRangeSize));
 }
 
-Allocator::Handle ExpandableAllocator::adopt(Pool pool, const SegmentChange& segment) {
-  if (!ranges_.contains(pool.key())) open_range(pool, segment.address);
-  const Handle top = ranges_[pool.key()].unmapped.rbegin()->second;
+Allocator::Handle ExpandableAllocator::adopt(PoolId pool, const SegmentChange& segment) {
+  if (!ranges_.contains(pool)) open_range(pool, segment.address);
+  const Handle top = ranges_[pool].unmapped.rbegin()->second;
   const Bytes gap = segment.address - blocks_[top].address;
   if (gap + segment.bytes >= blocks_[top].size) return kNone;
   if (gap == 0) remove_unmapped(top);
@@ -36,9 +23,9 @@ Allocator::Handle ExpandableAllocator::adopt(Pool pool, const SegmentChange& seg
   return handle;
 }
 
-Allocator::Handle ExpandableAllocator::find_room(Pool pool, Bytes size) {
-  if (!ranges_.contains(pool.key())) open_range(pool, driver_.place(kRangeSize));
-  for (const auto& [address, hole] : ranges_[pool.key()].unmapped) {
+Allocator::Handle ExpandableAllocator::find_room(PoolId pool, Bytes size) {
+  if (!ranges_.contains(pool)) open_range(pool, driver_.place(kRangeSize));
+  for (const auto& [address, hole] : ranges_[pool].unmapped) {
     const Handle first = is(blocks_[hole].previous, State::kFree) ? blocks_[hole].previous : hole;
     Bytes room = 0;
     for (Handle at = first; room < size && at != kNone && !is(at, State::kInUse);) {
@@ -50,7 +37,7 @@ Allocator::Handle ExpandableAllocator::find_room(Pool pool, Bytes size) {
   return kNone;
 }
 
-Allocator::Handle ExpandableAllocator::grow(Pool pool, Bytes size) {
+Allocator::Handle ExpandableAllocator::grow(PoolId pool, Bytes size) {
   const Handle handle = find_room(pool, size);
   if (handle == kNone) return kNone;
   Bytes mapped = 0;
@@ -83,7 +70,7 @@ Allocator::Handle ExpandableAllocator::grow(Pool pool, Bytes size) {
 void ExpandableAllocator::release(Handle handle) {
   const Block block = blocks_[handle];
   const Bytes page = page_size(block.pool);
-  const Bytes offset = block.address - ranges_[block.pool.key()].base;
+  const Bytes offset = block.address - ranges_[block.pool].base;
   const Bytes begin = round_up(offset, page);
   const Bytes end = (offset + block.size) / page * page;
   if (begin >= end) return;
@@ -111,11 +98,11 @@ void ExpandableAllocator::release(Handle handle) {
 void ExpandableAllocator::add_unmapped(Handle handle) {
   Block& block = blocks_[handle];
   block.state = State::kUnmapped;
-  ranges_[block.pool.key()].unmapped[block.address] = handle;
+  ranges_[block.pool].unmapped[block.address] = handle;
 }
 
 void ExpandableAllocator::remove_unmapped(Handle handle) {
-  ranges_[blocks_[handle].pool.key()].unmapped.erase(blocks_[handle].address);
+  ranges_[blocks_[handle].pool].unmapped.erase(blocks_[handle].address);
 }
 
 }  // namespace memplan

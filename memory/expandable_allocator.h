@@ -7,26 +7,22 @@
 namespace memplan {
 
 // expandable_segments:True. A pool is one long range of addresses, with pages mapped as needed.
-// PyTorch opens a second range when one of 9/8 of the card is too fragmented; here it has no end.
+// PyTorch opens a second range when one of 9/8 of the card is too fragmented; here it is 32 TiB.
 class ExpandableAllocator final : public BlockAllocator {
  public:
   using BlockAllocator::BlockAllocator;
 
  private:
-  FreeSet::Position choose(FreeSet::Position best_fit) override;
-  Handle adopt(Pool pool, const SegmentChange& segment) override;
-  Handle grow(Pool pool, Bytes size) override;
+  Handle adopt(PoolId pool, const SegmentChange& segment) override;
+  Handle grow(PoolId pool, Bytes size) override;
   void release(Handle handle) override;
-  [[nodiscard]] bool should_split(const Block& block, Bytes size) const override {
-    return block.size - size >= kMinBlock;
-  }
 
-  [[nodiscard]] Bytes page_size(Pool pool) const {
-    return pool.small ? kSmallSegment : config_.large_segment_size;
+  [[nodiscard]] Bytes page_size(PoolId pool) const {
+    return pools_[pool].small ? kSmallSegment : config_.large_segment_size;
   }
   // The first block of the lowest run of free and unmapped blocks that can hold `size`.
-  Handle find_room(Pool pool, Bytes size);
-  void open_range(Pool pool, Address base);
+  Handle find_room(PoolId pool, Bytes size);
+  void open_range(PoolId pool, Address base);
   void add_unmapped(Handle handle);
   void remove_unmapped(Handle handle);
 
@@ -34,7 +30,7 @@ class ExpandableAllocator final : public BlockAllocator {
     Address base = 0;
     std::map<Address, Handle> unmapped;
   };
-  std::map<std::uint64_t, Range> ranges_;  // by pool
+  std::map<PoolId, Range> ranges_;
 };
 
 }  // namespace memplan

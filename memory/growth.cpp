@@ -97,6 +97,15 @@ std::optional<Growth> find_growth(const Trace& trace, std::size_t end_event) {
     if (change != 0) by_site[trace.allocations[trace.events[i].allocation].site] += change;
   }
   worst->site = static_cast<SiteId>(std::ranges::max_element(by_site) - by_site.begin());
+  // A history that starts late still has the blocks that leaked before it.
+  Bytes held = 0;
+  for (std::size_t i = 0; i < worst->end; ++i) {
+    const Bytes change = change_of(trace, trace.events[i]);
+    const bool is_its =
+        change != 0 && trace.allocations[trace.events[i].allocation].site == worst->site;
+    if (is_its && worst->site != 0) held += change;
+  }
+  if (trace.recorded.inherited_allocations > 0) worst->leaked = std::max(worst->leaked, held);
   return worst;
 }
 

@@ -76,7 +76,8 @@ class Builder {
   void build() {
     held_ = first_segments(history_);
     Placement& placed = trace_.recorded;
-    for (const auto& [address, segment] : held_.segments()) placed.segments.push_back(segment);
+    for (const auto& [address, segment] : held_.segments())
+      placed.segments.emplace_back(segment).event = 0;
     for (const auto& [address, block] : first_blocks(history_)) allocate(block);
     placed.inherited_segments = static_cast<std::uint32_t>(placed.segments.size());
     placed.inherited_allocations = static_cast<std::uint32_t>(placed.addresses.size());

@@ -33,46 +33,49 @@ Replay::Replay(const ReplayOptions& options)
   allocator_->set_cap(cap_);
 }
 
-void Replay::advance(const Trace& trace, std::size_t end) {
+[[gnu::flatten]] void Replay::advance(const Trace& trace, std::size_t end) {
   if (position_ == 0 && trace.recorded.inherited_segments > 0) inherit(trace);
   for (; position_ < end && !failure_; ++position_) {
     const Event& event = trace.events[position_];
-    switch (event.kind) {
-      case EventKind::kAlloc:
-        allocate(trace.allocations[event.allocation]);
-        break;
-      case EventKind::kFree:
-        free(trace.allocations[event.allocation], event.allocation);
-        break;
-      case EventKind::kRecordStream:
-        if (const auto handle = handles_[event.allocation]) {
-          allocator_->record_stream(*handle, static_cast<StreamId>(event.value));
-        }
-        break;
-      case EventKind::kSynchronize:
-        allocator_->synchronize();
-        break;
-      case EventKind::kEmptyCache:
-        allocator_->empty_cache();
-        break;
-      case EventKind::kSetLimit:
-        if (obey_script_cap_) allocator_->set_cap(std::min(cap_, event.value));
-        break;
-      case EventKind::kReleasePool:
-        allocator_->release_pool(static_cast<std::uint32_t>(event.value));
-        break;
-      case EventKind::kFreeRequested:
-        if (const auto handle = handles_[event.allocation]) allocator_->request_free(*handle);
-        break;
-      case EventKind::kStepEnd:
-      case EventKind::kEvaluationEnd:
-        break;
+    if (event.kind == EventKind::kAlloc) {
+      allocate(trace.allocations[event.allocation]);
+    } else if (event.kind == EventKind::kFree) {
+      free(trace.allocations[event.allocation], event.allocation);
+    } else {
+      obey(event);
     }
     if (placement_ != nullptr) note_placement();
   }
 }
 
-void Replay::inherit(const Trace& trace) {
+[[gnu::noinline]] void Replay::obey(const Event& event) {
+  switch (event.kind) {
+    case EventKind::kRecordStream:
+      if (const auto handle = handles_[event.allocation]) {
+        allocator_->record_stream(*handle, static_cast<StreamId>(event.value));
+      }
+      break;
+    case EventKind::kSynchronize:
+      allocator_->synchronize();
+      break;
+    case EventKind::kEmptyCache:
+      allocator_->empty_cache();
+      break;
+    case EventKind::kSetLimit:
+      if (obey_script_cap_) allocator_->set_cap(std::min(cap_, event.value));
+      break;
+    case EventKind::kReleasePool:
+      allocator_->release_pool(static_cast<std::uint32_t>(event.value));
+      break;
+    case EventKind::kFreeRequested:
+      if (const auto handle = handles_[event.allocation]) allocator_->request_free(*handle);
+      break;
+    default:
+      break;
+  }
+}
+
+[[gnu::noinline]] void Replay::inherit(const Trace& trace) {
   const Placement& recorded = trace.recorded;
   const auto segments = std::span(recorded.segments).first(recorded.inherited_segments);
   Bytes held = 0;
@@ -99,7 +102,7 @@ void Replay::keep_placement(Placement& placement) {
   allocator_->keep_journal(&placement.segments);
 }
 
-void Replay::note_placement() {
+[[gnu::noinline]] void Replay::note_placement() {
   for (; segments_noted_ < placement_->segments.size(); ++segments_noted_) {
     placement_->segments[segments_noted_].event = position_;
   }

@@ -57,6 +57,7 @@ class Replay {
   void reset_peaks() { allocator_->reset_peaks(); }
 
  private:
+  void obey(const Event& event);
   void inherit(const Trace& trace);
   void allocate(const Allocation& allocation);
   void note_placement();

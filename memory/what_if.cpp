@@ -102,12 +102,13 @@ std::vector<WhatIf> what_ifs(const Trace& trace, const ReplayOptions& current,
   results.front().is_current = true;
   // The stream-ordered pool's model is an estimate, so it has to win by more than its error.
   const auto cost = [](const WhatIf& w) {
-    return std::pair(!w.survives, w.needed + (w.settings.ends_with("Async") ? w.needed / 16 : 0));
+    const Bytes bytes = w.survives ? w.peak_reserved : w.needed;
+    return std::pair(!w.survives, bytes + (w.settings.ends_with("Async") ? bytes / 14 : 0));
   };
   WhatIf& best = *std::ranges::min_element(results.begin() + 1, results.end() - 1, {}, cost);
-  const WhatIf& now = results.front();
+  const auto [fails, bytes] = cost(results.front());
   best.advised =
-      (best.survives && !now.survives) || cost(best).second < now.needed - now.needed / 20;
+      best.needed < results.front().needed && cost(best) < std::pair(fails, bytes - bytes / 20);
   return results;
 }
 

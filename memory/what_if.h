@@ -17,8 +17,9 @@ struct WhatIf {
   bool advised = false;
 };
 
-// The current settings first, then the useful others. At most one is advised: the one that needs
-// least, if PyTorch has it, it is off now, and it either saves the run or needs 5% less.
+// The current settings first, then the useful others. At most one is advised. It is off now, needs
+// less, and either saves the run or gains 5%. Of several that fit, it is the one that reserves
+// least, since that one empties its cache least often.
 std::vector<WhatIf> what_ifs(const Trace& trace, const ReplayOptions& current,
                              const std::string& settings);
 

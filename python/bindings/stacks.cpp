@@ -1,5 +1,7 @@
 #include "python/bindings/stacks.h"
 
+#include <bit>
+
 #include "core/errors.h"
 
 namespace memplan::bindings {
@@ -26,23 +28,22 @@ std::string op_in(std::string_view function) {
   return "aten::" + std::string(function.begin(), std::ranges::find_if_not(function, is_word));
 }
 
+Phase nested(Phase outer, Phase inner) {
+  if (outer == Phase::kBackward && inner == Phase::kForward) return Phase::kRecompute;
+  // An optimizer may run a closure, or run from a hook.
+  const bool yields = outer == Phase::kOther || inner == Phase::kOptimizer ||
+                      (outer == Phase::kOptimizer && inner != Phase::kSetup);
+  return yields ? inner : outer;
+}
+
 }  // namespace
 
 StackReader::File& StackReader::file_of(PyObject* frame) {
   if (!PyDict_Check(frame)) throw BadInput("a stack frame is not a dict");
-  PyObject* name = PyDict_GetItem(frame, filename_key_.ptr());
-  if (const auto found = files_by_object_.find(name); found != files_by_object_.end()) {
-    return *found->second;
-  }
-  const std::string_view text = text_of(name);
-  const auto [entry, added] = files_.try_emplace(std::string(text.substr(0, kLongestName)));
-  if (added) {
-    std::tie(entry->second.shown, entry->second.role) =
-        describe_file_(py::bytes(entry->first)).cast<std::pair<std::string, std::string>>();
-  }
-  // Pickles mostly share their strings. One that does not would only fill this.
-  if (files_by_object_.size() < 100'000) files_by_object_[name] = &entry->second;
-  return entry->second;
+  const auto name = text_of(PyDict_GetItem(frame, filename_key_.ptr())).substr(0, kLongestName);
+  if (const auto found = files_.find(name); found != files_.end()) return found->second;
+  auto [shown, role] = describe_file_(py::bytes(name)).cast<std::pair<std::string, std::string>>();
+  return files_[std::string(name)] = {std::move(shown), std::move(role), {}};
 }
 
 TextId StackReader::line_of(PyObject* frame, File& file) {
@@ -55,48 +56,45 @@ TextId StackReader::line_of(PyObject* frame, File& file) {
   return text;
 }
 
-std::string_view StackReader::name_of(PyObject* frame) const {
-  return text_of(PyDict_GetItem(frame, name_key_.ptr()));
+StackReader::Frame StackReader::describe(PyObject* object) {
+  File& file = file_of(object);
+  const std::string_view role = file.role;
+  const std::string_view name = text_of(PyDict_GetItem(object, name_key_.ptr()));
+  Frame frame{.object = object, .is_python = role != "native", .is_users = role == "user"};
+  if (role == "native") {
+    if (name.starts_with("torch::autograd::Engine")) frame.phase = Phase::kBackward;
+    frame.op = tables_.intern(op_in(name));
+  } else if (role == "user" || role == "library") {
+    if (name == "forward") frame.phase = Phase::kForward;
+    if (name == "__init__" || name == "from_pretrained") frame.phase = Phase::kSetup;
+    frame.line = line_of(object, file);
+  } else if (role == "module") {
+    frame.phase =
+        name.ends_with("call_impl") || name == "__call__" ? Phase::kForward : Phase::kSetup;
+  } else if (role != "machinery") {
+    frame.phase = role == "optimizer" ? Phase::kOptimizer : Phase::kBackward;
+  }
+  return frame;
 }
 
 void StackReader::read(PyObject* frames, HistoryEntry& entry) {
   if (frames == nullptr || frames == Py_None) return;
   if (!PyList_Check(frames) && !PyTuple_Check(frames)) throw BadInput("'frames' is not a list");
   Site site{.phase = Phase::kOther};
-  bool in_loop = true;
   bool has_python = false;
   // From the outermost frame inward.
   for (Py_ssize_t i = PySequence_Fast_GET_SIZE(frames); i-- > 0;) {
-    PyObject* frame = PySequence_Fast_GET_ITEM(frames, i);
-    File& file = file_of(frame);
-    const std::string_view role = file.role;
-    if (role == "native") {
-      const std::string_view name = name_of(frame);
-      if (name.starts_with("torch::autograd::Engine")) site.phase = Phase::kBackward;
-      if (site.op == 0) site.op = tables_.intern(op_in(name));
-      continue;
-    }
-    has_python = true;
-    if (role == "user" || role == "library") {
-      const std::string_view name = name_of(frame);
-      if (name == "forward" && site.phase == Phase::kOther) site.phase = Phase::kForward;
-      const bool builds = name == "__init__" || name == "from_pretrained" || name == "from_config";
-      if (builds && site.phase == Phase::kOther) site.phase = Phase::kSetup;
-      in_loop = in_loop && site.phase == Phase::kOther && (role == "user" || entry.loop_line == 0);
-      const TextId line = line_of(frame, file);
-      (role == "user" ? site.user_line : site.library_line) = line;
-      if (role == "user") site.library_line = 0;
-      if (role == "user" && in_loop) entry.loop_line = line;
-    } else if (role == "module" && name_of(frame) == "_apply") {
-      site.phase = Phase::kSetup;
-    } else if (role == "module" && site.phase != Phase::kSetup) {
-      const bool again = site.phase == Phase::kBackward || site.phase == Phase::kRecompute;
-      site.phase = again ? Phase::kRecompute : Phase::kForward;
-    } else if (role == "optimizer") {
-      site.phase = Phase::kOptimizer;
-    } else if (role == "autograd" && site.phase != Phase::kForward) {
-      site.phase = Phase::kBackward;
-    }
+    PyObject* object = PySequence_Fast_GET_ITEM(frames, i);
+    Frame& frame =
+        recent_frames_[std::bit_cast<std::uintptr_t>(object) / 64 % recent_frames_.size()];
+    if (frame.object != object) frame = describe(object);
+    has_python = has_python || frame.is_python;
+    if (site.op == 0) site.op = frame.op;
+    if (frame.phase) site.phase = nested(site.phase, *frame.phase);
+    if (frame.line == 0) continue;
+    site.library_line = frame.is_users ? 0 : frame.line;
+    if (frame.is_users) site.user_line = frame.line;
+    if (frame.is_users && site.phase == Phase::kOther) entry.loop_line = frame.line;
   }
   saw_python_ = saw_python_ || has_python;
   if (site.phase == Phase::kSetup) {

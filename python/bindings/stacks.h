@@ -1,5 +1,7 @@
 #pragma once
 
+#include <map>
+#include <optional>
 #include <string>
 #include <unordered_map>
 
@@ -29,17 +31,27 @@ class StackReader {
     std::unordered_map<long, TextId> lines;
   };
 
+  struct Frame {
+    PyObject* object = nullptr;
+    std::optional<Phase> phase{};  // that it shows the program to be in
+    TextId op = 0;
+    TextId line = 0;
+    bool is_python = false;
+    bool is_users = false;
+  };
+
   File& file_of(PyObject* frame);
   TextId line_of(PyObject* frame, File& file);
-  std::string_view name_of(PyObject* frame) const;
+  Frame describe(PyObject* object);
 
   Tables& tables_;
   py::function describe_file_;
   py::str filename_key_{"filename"};
   py::str line_key_{"line"};
   py::str name_key_{"name"};
-  std::unordered_map<std::string, File> files_;
-  std::unordered_map<PyObject*, File*> files_by_object_;
+  std::map<std::string, File, std::less<>> files_;
+  // By address: a snapshot mostly shares its frames among its stacks.
+  std::vector<Frame> recent_frames_{std::size_t{1} << 14U};
   bool saw_python_ = false;
 };
 

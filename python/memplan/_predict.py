@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from memplan import _core
-from memplan._explain.causes import remedies
+from memplan._explain.causes import Shortage, remedies
 from memplan._gpu_profile import GpuProfile
 from memplan._gpus import built_in_gpus
 from memplan._sizes import format_size
@@ -47,11 +47,15 @@ def find_growth(trace: _core.Trace, scenario: _core.Scenario, end: int | None = 
     return growth and located(trace, growth)
 
 
-def _cause(excess: int, growth: dict[str, Any] | None) -> str:
-    """Of a failure, where `excess` is how far the lower bound lies above the limit."""
-    if excess <= 0:
-        return "fragmented"
-    return "leaking" if growth and growth["leaked"] >= excess else "too_big"
+def _cause(failure: dict[str, Any], limit: int, growth: dict[str, Any] | None, demand: int) -> str:
+    figures = failure["requested"], failure["allocated"], failure["reserved"], limit
+    return Shortage(*figures, leaked=growth["leaked"] if growth else 0, demand=demand).cause
+
+
+def _unexplained(trace: _core.Trace) -> int:
+    """How much more a recorded run may have held than its replay shows."""
+    written = trace.properties.get("unexplained", "")
+    return int(written) if written.isdecimal() and len(written) < 20 else 0
 
 
 def build_report(trace: _core.Trace, gpu: GpuProfile, allocator: str, budget: int | None, notes: list[str]) -> Report:
@@ -59,7 +63,7 @@ def build_report(trace: _core.Trace, gpu: GpuProfile, allocator: str, budget: in
     predicted = _core.predict(trace, scenario)
     peaks, whole_run, failure = predicted["peaks"], predicted["whole_run"], predicted["failure"]
     what_ifs, lower_bound = _core.what_ifs(trace, scenario), _core.lower_bound(trace)
-    if predicted["verdict"] == "fits" and "incomplete" in trace.properties:
+    if predicted["verdict"] == "fits" and _unexplained(trace) > max(0, predicted["limit"] - peaks["reserved"]):
         predicted |= {"verdict": "too_close", "needed": what_ifs[0]["needed"]}
 
     assumptions = [*notes, *trace.assumptions, *_assumptions(gpu, predicted, budget)]
@@ -69,7 +73,7 @@ def build_report(trace: _core.Trace, gpu: GpuProfile, allocator: str, budget: in
             "7%. Under this backend a budget caps allocated bytes."
         )
     growth = find_growth(trace, scenario)
-    cause = failure and _cause(lower_bound - predicted["limit"], growth)
+    cause = failure and _cause(failure, predicted["limit"], growth, lower_bound)
     if growth and not growth["in_evaluation"]:
         assumptions.append(
             f"Memory still grew by {format_size(growth['bytes_per_step'])} a step when the trace ended, so a longer "

@@ -2,7 +2,6 @@
 
 #include <gtest/gtest.h>
 
-#include <map>
 #include <random>
 
 #include "core/errors.h"
@@ -11,7 +10,10 @@ namespace memplan {
 namespace {
 
 std::unique_ptr<Allocator> allocator_with(std::string_view settings, Bytes capacity = kUnlimited) {
-  return make_allocator(parse_allocator_config(settings, {}), {.capacity = capacity});
+  const AllocatorConfig config = settings == "compacting"
+                                     ? AllocatorConfig{.backend = Backend::kCompacting}
+                                     : parse_allocator_config(settings, {});
+  return make_allocator(config, {.capacity = capacity});
 }
 
 TEST(Allocator, RoundsAndSplitsAsPyTorchDoes) {
@@ -25,7 +27,7 @@ TEST(Allocator, RoundsAndSplitsAsPyTorchDoes) {
   };
   for (const auto& [settings, request, allocated, reserved] : cases) {
     const auto allocator = allocator_with(settings);
-    allocator->allocate(request, 0);
+    allocator->allocate(request, 0, {});
     EXPECT_EQ(allocator->stats().allocated.current, allocated) << request;
     EXPECT_EQ(allocator->stats().reserved.current, reserved) << request;
   }
@@ -33,10 +35,22 @@ TEST(Allocator, RoundsAndSplitsAsPyTorchDoes) {
 
 TEST(Allocator, ReleasesItsCacheBeforeItFails) {
   const auto allocator = allocator_with("", 100 * kMiB);
-  allocator->free(*allocator->allocate(60 * kMiB, 0));
-  EXPECT_TRUE(allocator->allocate(80 * kMiB, 0));
+  allocator->free(*allocator->allocate(60 * kMiB, 0, {}));
+  EXPECT_TRUE(allocator->allocate(80 * kMiB, 0, {}));
   EXPECT_EQ(allocator->stats().retries, 1);
-  EXPECT_FALSE(allocator->allocate(30 * kMiB, 0));
+  EXPECT_FALSE(allocator->allocate(30 * kMiB, 0, {}));
+}
+
+TEST(Allocator, BreaksTiesAsEachReleaseDoes) {
+  for (const int minor : {11, 13}) {
+    const auto allocator = make_allocator(parse_allocator_config("", {2, minor}), {});
+    const auto older = *allocator->allocate(20 * kMiB, 0, {});
+    const auto lower = *allocator->allocate(20 * kMiB, 0, {});
+    const Address expected = allocator->address(minor == 11 ? lower : older);
+    allocator->free(older);
+    allocator->free(lower);
+    EXPECT_EQ(allocator->address(*allocator->allocate(20 * kMiB, 0, {})), expected);
+  }
 }
 
 TEST(AllocatorConfig, RefusesBadSettings) {
@@ -56,33 +70,38 @@ TEST_P(AllocatorContract, BlocksNeverOverlapAndEverythingComesBack) {
     const auto allocator = allocator_with(GetParam(), seed % 2 == 0 ? kCap : kUnlimited);
     if (seed % 2 == 1) allocator->set_cap(kCap);
     const MemoryStats& stats = allocator->stats();
-    std::map<Address, Allocator::Handle> live;
+    std::vector<Allocator::Handle> live;
     for (int i = 0; i < 3000; ++i) {
       if (random() % 60 < live.size()) {
         const auto victim =
             std::next(live.begin(), static_cast<std::ptrdiff_t>(random() % live.size()));
-        allocator->record_stream(victim->second, static_cast<StreamId>(random() % 3));
-        allocator->free(victim->second);
+        allocator->record_stream(*victim, static_cast<StreamId>(random() % 3));
+        allocator->free(*victim);
         live.erase(victim);
         continue;
       }
       const auto bytes =
           static_cast<Bytes>(1 + random() % (std::uint64_t{1} << (10 + random() % 19)));
-      const auto handle = allocator->allocate(bytes, static_cast<StreamId>(random() % 3));
+      const auto handle = allocator->allocate(bytes, static_cast<StreamId>(random() % 3),
+                                              {.number = random() % 9 == 0 ? 1U : 0U});
       if (!handle) continue;
       ASSERT_GE(allocator->block_size(*handle), bytes);
-      ASSERT_TRUE(live.emplace(allocator->address(*handle), *handle).second);
+      live.push_back(*handle);
+      std::ranges::sort(live, {}, [&](auto block) { return allocator->address(block); });
       Address end = 0;
-      for (const auto& [address, block] : live) {
-        ASSERT_GE(address, end);
-        end = address + allocator->block_size(block);
+      for (const auto block : live) {
+        ASSERT_GE(allocator->address(block), end);
+        end = allocator->address(block) + allocator->block_size(block);
       }
       ASSERT_LE(stats.allocated.current, stats.active.current);
       ASSERT_LE(stats.active.current, stats.reserved.current);
       // The cap is tested against an ordinary segment, which may be less than a 20 MiB page.
-      ASSERT_LE(stats.reserved.current, kCap + (seed % 2 == 1 ? 20 * kMiB : 0));
+      const bool caps_use = seed % 2 == 1 && std::string_view(GetParam()).ends_with("Async");
+      ASSERT_LE((caps_use ? stats.allocated : stats.reserved).current,
+                kCap + (seed % 2 == 1 ? 20 * kMiB : 0));
     }
-    for (const auto& [address, handle] : live) allocator->free(handle);
+    for (const auto handle : live) allocator->free(handle);
+    allocator->release_pool(1);
     allocator->empty_cache();
     EXPECT_EQ(stats.requested.current, 0);
     EXPECT_EQ(stats.reserved.current, 0);
@@ -94,7 +113,8 @@ INSTANTIATE_TEST_SUITE_P(Settings, AllocatorContract,
                                          "roundup_power2_divisions:[4:8,>:2]",
                                          "garbage_collection_threshold:0.5",
                                          "expandable_segments:True",
-                                         "expandable_segments:True,max_split_size_mb:32"));
+                                         "expandable_segments:True,max_split_size_mb:32",
+                                         "backend:cudaMallocAsync", "compacting"));
 
 }  // namespace
 }  // namespace memplan

@@ -4,6 +4,7 @@
 
 #include <numeric>
 
+#include "memory/growth.h"
 #include "tests/trace_builder.h"
 
 namespace memplan {
@@ -55,12 +56,54 @@ TEST(Prediction, TheNeedIsABoundaryAndTheBreakdownAddsUp) {
   for (std::uint64_t seed = 0; seed < 20; ++seed) {
     const Trace trace = random_trace(seed, 300);
     const AllocatorConfig config{.expandable_segments = seed % 2 == 1};
-    const Bytes needed = smallest_surviving_cap(trace, config);
+    const Bytes needed = smallest_surviving_cap(trace, {.config = config});
     EXPECT_TRUE(predict(trace, config, {.budget = needed - 2 * kMiB}).failure);
     const Prediction fits = predict(trace, config, {.budget = needed});
     EXPECT_FALSE(fits.failure);
     EXPECT_EQ(std::reduce(fits.peak.bytes.begin(), fits.peak.bytes.end()),
               fits.stats.allocated.peak);
+  }
+}
+
+TEST(WhatIf, NothingNeedsLessThanTheLowerBoundAndAdviceAlwaysGains) {
+  for (std::uint64_t seed = 0; seed < 12; ++seed) {
+    const Trace trace = random_trace(seed, 300);
+    const char* settings = seed % 2 == 0 ? "" : "expandable_segments:True";
+    const Bytes floor = lower_bound(trace);
+    const auto rows =
+        what_ifs(trace, {.config = parse_allocator_config(settings, {}), .cap = floor + floor / 5},
+                 settings);
+    EXPECT_LE(std::ranges::count(rows, true, &WhatIf::advised), 1);
+    EXPECT_EQ(std::ranges::count(rows, std::string(settings), &WhatIf::settings), 1);
+    for (const WhatIf& row : rows) {
+      EXPECT_GE(row.needed + 20 * kMiB, floor);
+      EXPECT_TRUE(!row.advised || row.needed < rows.front().needed);
+    }
+  }
+}
+
+Trace leaking_trace(int steps, EventKind mark) {
+  TraceBuilder b;
+  for (int step = 0; step < steps; ++step) {
+    const AllocationId scratch = b.allocate({.bytes = 70 * kMiB});
+    b.allocate({.bytes = 13 * kMiB});
+    b.free(scratch);
+    b.mark(mark);
+  }
+  return b.trace;
+}
+
+TEST(Growth, NamesTheStepAtWhichALongerRunFails) {
+  for (Bytes cap = 100 * kMiB; cap < 900 * kMiB; cap += 77 * kMiB) {
+    const Trace longer = leaking_trace(100, EventKind::kStepEnd);
+    const std::int64_t truth = step_of(longer, replay(longer, {.cap = cap}).failure()->event);
+    for (const EventKind mark : {EventKind::kStepEnd, EventKind::kEvaluationEnd}) {
+      const Trace trace = leaking_trace(5, mark);
+      const auto growth = find_growth(trace, trace.events.size());
+      ASSERT_TRUE(growth);
+      EXPECT_EQ(growth->bytes_per_step, 13 * kMiB);
+      EXPECT_EQ(failing_step(trace, *growth, {.cap = cap}), truth) << cap;
+    }
   }
 }
 

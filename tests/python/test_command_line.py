@@ -142,3 +142,35 @@ def test_no_process_outlives_memplan(write_script, tmp_path, number):
     while any(map(is_alive, descendants)) and time.monotonic() < deadline:
         time.sleep(0.05)
     assert not any(map(is_alive, descendants))
+
+
+def test_logits_gathered_in_evaluation_are_flagged(trace):
+    source = """
+    model, logits = nn.Linear(64, 4096).cuda(), []
+    with torch.no_grad():
+        for _ in range(8):
+            logits.append(model(torch.empty(1024, 64, device="cuda")))
+    """
+    growth = trace(source, "--budget", "1GiB").report["growth"]
+    assert growth["in_evaluation"] and growth["bytes_per_step"] == 16 << 20 and growth["line"].endswith("train.py:11")
+    assert (
+        trace(source.replace("range(8)", f"range({growth['fails_by_step']})"), "--budget", "1GiB", status=1).report[
+            "cause"
+        ]
+        == "leaking"
+    )
+    trace(source.replace("range(8)", f"range({growth['fails_by_step'] - 1})"), "--budget", "1GiB")
+
+
+def test_a_private_pool_keeps_its_memory_apart(trace):
+    source = """
+    pool = torch.cuda.MemPool()
+    with torch.cuda.use_mem_pool(pool):
+        torch.empty(10 * MIB, device="cuda")
+    torch.cuda.empty_cache()
+    torch.empty(10 * MIB, device="cuda")
+    assert torch.cuda.memory_reserved() == 80 * MIB
+    del pool
+    assert torch.cuda.memory_reserved() == 40 * MIB
+    """
+    assert trace(source).report["peak_reserved"] == 80 << 20

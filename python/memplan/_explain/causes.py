@@ -20,18 +20,21 @@ class Shortage:
     limit: int
     other_processes: int = 0
     leaked: int = 0
+    demand: int = 0  # the most that the whole run has alive, where that is known
 
     @property
     def cause(self) -> str:
         """The largest culprit without which the request would have been met. One below 1% of the memory is none."""
-        missing = self.allocated + self.requested - self.limit
+        missing = max(self.allocated + self.requested, self.demand) - self.limit
         culprits = {
             "fragmented": self.reserved - self.allocated if missing <= 0 else 0,
             "leaking": self.leaked if self.leaked >= missing else 0,
             "another_process": self.other_processes if self.other_processes >= missing else 0,
         }
         worst = max(culprits, key=culprits.__getitem__)
-        return worst if culprits[worst] > (self.limit + self.other_processes) // 100 else "too_big"
+        if culprits[worst] > (self.limit + self.other_processes) // 100:
+            return worst
+        return "fragmented" if self.demand and missing <= 0 else "too_big"
 
 
 def setting_advice(what_ifs: list[dict[str, Any]]) -> list[str]:

@@ -17,9 +17,14 @@ _CONTEXT_ALLOWANCE = 1536 << 20
 _UNITS = {"bytes": 0, "B": 0, "KiB": 10, "MiB": 20, "GiB": 30, "TiB": 40}
 _SIZE = r"(\d{1,15}(?:\.\d{1,6})?)(bytes|[KMGT]iB|B)"
 _COLOUR = re.compile(r"\x1b\[[\d;]{0,20}m|\\n")
-_PREFIX = re.compile(
-    r"(?:[ >|\u2502]{0,20}(?:\[[^\]]{1,60}\]:?|\([^)]{0,60}pid=[^)]{1,60}\)|\d{4}-\d\d-\d\d[T ][\d:.,]{8,20}Z?|\d{1,5}:(?= )|E(?=  ))){0,6}[ >]{0,20}"
+_PREFIXES = (
+    r"\[[^\]]{1,60}\]:?",  # torchrun
+    r"\([^)]{0,60}pid=[^)]{1,60}\)",  # Ray
+    r"\d{4}-\d\d-\d\d[T ][\d:.,]{8,20}Z?",
+    r"\d{1,5}:(?= )",  # Slurm
+    r"E(?=  )",  # pytest
 )
+_PREFIX = re.compile(rf"(?:[ >|\u2502]{{0,20}}(?:{'|'.join(_PREFIXES)})){{0,6}}[ >]{{0,20}}")
 _RANK = re.compile(r"(?:rank|default|pid=) ?(\d+)|^ *(\d{1,5}): ")
 # Lines may wrap anywhere, even inside a word, so messages are matched with no white space in them.
 _SPACE = re.compile(r"[\s\u2502]+")

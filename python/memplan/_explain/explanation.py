@@ -20,7 +20,7 @@ _CARD_GIB = (4, 6, 8, 10, 11, 12, 16, 20, 24, 32, 40, 48, 64, 80, 96, 144, 180, 
 
 def _fields(shortage: Shortage, failed: bool, what_ifs: list[Fields] | None, **details: Any) -> Fields:
     cause = shortage.cause if failed else "leaking" if details.get("growth") else None
-    figures = {key: value for key, value in dataclasses.asdict(shortage).items() if key != "leaked"}
+    figures = {key: value for key, value in dataclasses.asdict(shortage).items() if key not in ("leaked", "demand")}
     empty: Fields = {"largest_hole": None, "lines": [], "held_open": [], "growth": None, "lower_bound": None}
     head = {"format": _FORMAT, "out_of_memory": failed, "cause": cause}
     return head | figures | empty | details | {"what_ifs": what_ifs or [], "remedies": remedies(cause, what_ifs)}
@@ -106,7 +106,9 @@ def explain_trace(trace: _core.Trace, gpu: GpuProfile, gpu_is_known: bool, budge
     state = _core.diagnose(trace, placement, event if failed else event + 1)
     growth = find_growth(trace, scenario, event if failed else None)
     reserved = max(state["reserved"], state["allocated"])
-    shortage = Shortage(requested, state["allocated"], reserved, limit, others, growth["leaked"] if growth else 0)
+    leaked, lower_bound = growth["leaked"] if growth else 0, _core.lower_bound(trace)
+    demand = 0 if _core.recorded_placement(trace) else lower_bound
+    shortage = Shortage(requested, state["allocated"], reserved, limit, others, leaked, demand)
     return _fields(
         shortage,
         failed,
@@ -116,6 +118,6 @@ def explain_trace(trace: _core.Trace, gpu: GpuProfile, gpu_is_known: bool, budge
         lines=[located(trace, line) for line in state["lines"]],
         held_open=[_held_open(trace, segment) for segment in state["held_open"]],
         growth=growth,
-        lower_bound=_core.lower_bound(trace),
+        lower_bound=lower_bound,
         assumptions=notes,
     )

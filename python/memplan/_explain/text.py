@@ -10,16 +10,18 @@ from memplan._sizes import format_size
 
 
 def _headline(found: Fields) -> str:
-    size = {key: format_size(found[key]) for key in ("requested", "allocated", "reserved", "limit", "other_processes")}
+    requested, allocated, reserved, limit, others = (
+        format_size(found[key]) for key in ("requested", "allocated", "reserved", "limit", "other_processes")
+    )
     if not found["out_of_memory"]:
         state = "LEAKING, though it has not run out of memory yet" if found["cause"] else "NO OUT-OF-MEMORY ERROR"
-        return f"{state}: at its peak it had {size['allocated']} allocated and {size['reserved']} reserved."
+        return f"{state}: at its peak it had {allocated} allocated and {reserved} reserved."
     unused = format_size(found["reserved"] - found["allocated"])
     return {
-        "too_big": f"TOO BIG: it asked for {size['requested']} on top of {size['allocated']}, and can have {size['limit']}.",
-        "fragmented": f"FRAGMENTED: {unused} is reserved and unused, but in no piece that holds {size['requested']}.",
-        "leaking": f"LEAKING: memory grew step by step, to {size['allocated']} of the {size['limit']} that it can have.",
-        "another_process": f"ANOTHER PROCESS holds {size['other_processes']} of the GPU, leaving {size['limit']}.",
+        "too_big": f"TOO BIG: it asked for {requested} on top of {allocated}, and can have {limit}.",
+        "fragmented": f"FRAGMENTED: {unused} is reserved and unused, but in no piece that holds {requested}.",
+        "leaking": f"LEAKING: memory grew step by step, to {allocated} of the {limit} that it can have.",
+        "another_process": f"ANOTHER PROCESS holds {others} or more of the GPU, leaving {limit}.",
     }[found["cause"]]
 
 
@@ -44,7 +46,8 @@ def _holders(found: Fields) -> Iterator[str]:
     if found["held_open"]:
         yield from ("", "Segments that live blocks hold open")
     for segment in found["held_open"][:5]:
-        yield f"  {format_size(segment['free'])} free of {format_size(segment['bytes'])}, held by {segment['block_count']}:"
+        free, size = format_size(segment["free"]), format_size(segment["bytes"])
+        yield f"  {free} free of {size}, held by {segment['block_count']}:"
         yield from (f"    {format_size(block['bytes']):>11}  {_origin(block)}" for block in segment["blocks"])
 
 

@@ -7,10 +7,12 @@ from typing import IO, Any, NoReturn
 
 from memplan import _core
 from memplan._files import printable
+from memplan._sizes import format_size
 from memplan._sources import describe_recorded
 from memplan.errors import BadInput
 
 _MAX_DEVICES = 1024
+_UNLIMITED = 1 << 59
 
 
 class _PlainData(pickle.Unpickler):
@@ -66,6 +68,10 @@ def _settings(snapshot: dict[str, Any], entries: list[Any], segments: list[Any])
     return "", notes or ["The snapshot does not name its allocator settings, so they are taken to be the defaults."]
 
 
+def _replayed_peak(trace: _core.Trace, settings: str) -> int:
+    return int(_core.replay(trace, _core.Scenario(settings, _UNLIMITED, 0, 0, None))["reserved"])
+
+
 def _device_trace(snapshot: dict[str, Any], entries: list[Any], segments: list[Any]) -> _core.Trace:
     settings, notes = _settings(snapshot, entries, segments)
     trace = _core.read_snapshot(entries, segments, settings, describe_recorded)
@@ -81,7 +87,13 @@ def _device_trace(snapshot: dict[str, Any], entries: list[Any], segments: list[A
         notes.append("The history starts in the middle of the run, so an earlier peak may have been higher.")
     if inherits and not segments:
         notes.append("Blocks that outlive the whole history are missing, so every figure is a lower bound.")
-        found["incomplete"] = "yes"
+        found["unexplained"] = str(_UNLIMITED)
+    elif (real := _core.recorded_crisis(trace)["peak_reserved"]) > (modelled := _replayed_peak(trace, settings)):
+        notes.append(
+            f"The real run reserved {format_size(real)}, and its replay only {format_size(modelled)}. It may have used "
+            "private pools or settings that the snapshot does not show."
+        )
+        found["unexplained"] = str(real - modelled)
     if found.pop("unknown_actions", None):
         notes.append("Some entries of the history are of a kind that this release does not know, and were skipped.")
     if found.pop("has_stacks", None):
