@@ -5,6 +5,7 @@ option(MEMPLAN_TORCH "Build the tracer and the probe, which need LibTorch" ON)
 option(MEMPLAN_PYTHON "Build the Python extension modules" OFF)
 option(MEMPLAN_TESTS "Build the C++ tests" OFF)
 option(MEMPLAN_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+option(MEMPLAN_SANITIZE_THREADS "Build with ThreadSanitizer" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -25,6 +26,10 @@ if(MEMPLAN_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
   # Under the sanitizers, GCC gives this warning for its own <regex>.
   add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+endif()
+if(MEMPLAN_SANITIZE_THREADS)
+  add_compile_options(-fsanitize=thread)
+  add_link_options(-fsanitize=thread)
 endif()
 
 include(GNUInstallDirs)
@@ -52,6 +57,7 @@ find_package(Threads REQUIRED)
 memplan_library(memory FOLDERS memory USES memplan::core Threads::Threads)
 # The planner replays thousands of times.
 target_compile_options(memplan_memory PRIVATE $<$<CONFIG:Release>:-O3>)
+memplan_library(runtime FOLDERS runtime USES memplan::memory ${CMAKE_DL_LIBS})
 memplan_library(ops FOLDERS ops ops/rules USES memplan::core)
 
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ops/profiles/convolutions.txt)

@@ -3,15 +3,15 @@ JOBS ?= $(shell nproc)
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 
-FOLDERS := core memory meta_tensor ops tracer python tests examples
+FOLDERS := core memory meta_tensor ops planner runtime tracer python tests examples
 CXX_FILES = $(shell find $(FOLDERS) -name '*.cpp' -o -name '*.h')
 
-.PHONY: demo test install lint test-cpp test-package test-python
+.PHONY: demo test install lint test-cpp test-threads test-package test-python
 
 demo: install
 	.venv/bin/memplan trace --gpu h100 examples/train_gpt.py
 
-test: lint test-cpp test-package test-python
+test: lint test-cpp test-threads test-package test-python
 
 .venv/.ready:
 	$(PYTHON) -m venv .venv
@@ -37,13 +37,18 @@ lint: .venv/.tools install build/sanitized/build.ninja build/example/build.ninja
 	.venv/bin/ruff check .
 	.venv/bin/mypy
 	.venv/bin/clang-format --dry-run --Werror $(CXX_FILES)
-	find core memory meta_tensor ops tracer python -name '*.cpp' | xargs -P $(JOBS) -n 1 .venv/bin/clang-tidy --quiet -p build/python
+	find core memory meta_tensor ops planner runtime tracer python -name '*.cpp' | xargs -P $(JOBS) -n 1 .venv/bin/clang-tidy --quiet -p build/python
 	find tests -name '*.cpp' | xargs -P $(JOBS) -n 1 .venv/bin/clang-tidy --quiet -p build/sanitized
 	.venv/bin/clang-tidy --quiet -p build/example examples/cpp/*.cpp
 
 test-cpp: build/sanitized/build.ninja
 	.venv/bin/cmake --build build/sanitized
 	.venv/bin/ctest --test-dir build/sanitized --output-on-failure --parallel $(JOBS)
+
+test-threads: .venv/.ready
+	.venv/bin/cmake -B build/threads -G Ninja -DMEMPLAN_TORCH=OFF -DMEMPLAN_TESTS=ON -DMEMPLAN_SANITIZE_THREADS=ON
+	.venv/bin/cmake --build build/threads --target memplan_runtime_tests
+	build/threads/tests/memplan_runtime_tests --gtest_brief=1 --gtest_filter='Emulated*'
 
 test-package: build/example/build.ninja
 	.venv/bin/cmake --build build/example

@@ -21,4 +21,10 @@ class Unsupported : public Error {
   using Error::Error;
 };
 
+// A device, a pool or an arena has no room for a request.
+class OutOfMemory : public Error {
+ public:
+  using Error::Error;
+};
+
 }  // namespace memplan

@@ -14,3 +14,9 @@ set_property(SOURCE core_module.cpp PROPERTY COMPILE_DEFINITIONS MEMPLAN_TORCH_V
 memplan_module(_tracer tracer_module.cpp meta_tensor.cpp probe.cpp recording.cpp source_lines.cpp virtual_device.cpp)
 target_link_libraries(_tracer PRIVATE memplan::meta_tensor)
 target_compile_definitions(_tracer PRIVATE AT_PER_OPERATOR_HEADERS)
+
+file(GLOB runtime_sources CONFIGURE_DEPENDS runtime/*.cpp)
+memplan_module(_runtime ${runtime_sources})
+target_link_libraries(_runtime PRIVATE memplan::runtime)
+# For DLPack's header alone.
+target_include_directories(_runtime SYSTEM PRIVATE $<TARGET_PROPERTY:memplan::torch,INTERFACE_INCLUDE_DIRECTORIES>)

@@ -18,6 +18,8 @@ void translate_errors() {
       raise("BadInput", error.what());
     } catch (const Unsupported& error) {
       raise("Unsupported", error.what());
+    } catch (const OutOfMemory& error) {
+      raise("OutOfMemory", error.what());
     } catch (const Error& error) {
       raise("MemplanError", error.what());
     }

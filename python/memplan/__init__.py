@@ -19,6 +19,8 @@ _LAZY = {"MetaTensor": "memplan._meta_tensor", "trace": "memplan._trace_step"}
 
 
 def __getattr__(name: str) -> Any:
+    if name == "runtime":
+        return importlib.import_module("memplan.runtime")
     if name not in _LAZY:
         raise AttributeError(f"module 'memplan' has no attribute {name!r}")
     return getattr(importlib.import_module(_LAZY[name]), name)

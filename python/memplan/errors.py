@@ -15,3 +15,7 @@ class Unsupported(MemplanError):
 
 class ScriptFailed(MemplanError):
     """The traced script or step raised an exception, or its process died."""
+
+
+class OutOfMemory(MemplanError):
+    """A device, a pool or an arena of `memplan.runtime` has no room for a request."""
