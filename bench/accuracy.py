@@ -69,7 +69,8 @@ def main() -> None:
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         for (job, truth), report in zip(truths.items(), pool.map(run, truths, truths.values()), strict=True):
             for key, found in errors.items():
-                found.append(getattr(report, key) / truth[key] - 1)
+                # The stream-ordered pool counts no requested bytes; its allocated ones are unrounded.
+                found.append(getattr(report, key) / (truth[key] or truth["peak_allocated"]) - 1)
             peer = recorded[job].get("memtracker", {}).get("peak_allocated")
             print(
                 f"{job:24}" + "".join(f"{found[-1]:+11.3%}" for found in errors.values()),
