@@ -59,6 +59,9 @@ memplan_library(memory FOLDERS memory USES memplan::core Threads::Threads)
 target_compile_options(memplan_memory PRIVATE $<$<CONFIG:Release>:-O3>)
 memplan_library(runtime FOLDERS runtime USES memplan::memory ${CMAKE_DL_LIBS})
 memplan_library(ops FOLDERS ops ops/rules USES memplan::core)
+memplan_library(planner FOLDERS planner USES memplan::memory memplan::ops)
+# The search's inner loops are sums and maxima over short arrays.
+target_compile_options(memplan_planner PRIVATE $<$<CONFIG:Release>:-O3>)
 
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ops/profiles/convolutions.txt)
 file(READ ops/profiles/convolutions.txt convolutions)

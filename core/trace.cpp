@@ -32,6 +32,20 @@ void validate_tables(const Trace& trace) {
   }
 }
 
+void validate_ops(const Trace& trace) {
+  Op last;
+  for (const Op& op : trace.ops) {
+    require(last.event <= op.event && op.event <= trace.events.size() &&
+                op.site < trace.sites.size() && last.operands_end <= op.operands_end &&
+                op.operands_end <= trace.operands.size(),
+            "an op is out of order");
+    last = op;
+  }
+  for (const AllocationId operand : trace.operands) {
+    require(operand < trace.allocations.size(), "an op names a missing allocation");
+  }
+}
+
 void validate_placement(const Trace& trace) {
   const Placement& placed = trace.recorded;
   require(placed.addresses.empty() || placed.addresses.size() == trace.allocations.size(),
@@ -69,6 +83,12 @@ std::string_view category_name(Category category) {
   return kNames.at(static_cast<std::size_t>(category));
 }
 
+std::span<const AllocationId> operands_of(const Trace& trace, std::size_t op) {
+  return std::span(trace.operands)
+      .first(trace.ops[op].operands_end)
+      .subspan(op == 0 ? 0 : trace.ops[op - 1].operands_end);
+}
+
 void validate(const Trace& trace) {
   validate_tables(trace);
   std::vector<bool> live;
@@ -94,6 +114,7 @@ void validate(const Trace& trace) {
     }
   }
   require(live.size() == trace.allocations.size(), "an allocation has no event");
+  validate_ops(trace);
   validate_placement(trace);
 }
 

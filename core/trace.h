@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <map>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -104,6 +105,17 @@ struct OpCounts {
   bool operator==(const OpCounts&) const = default;
 };
 
+// One call of a kernel.
+struct Op {
+  std::uint64_t event = 0;  // its allocations begin here
+  SiteId site = 0;
+  std::uint32_t operands_end = 0;  // in Trace::operands; they begin where the last op's end
+  std::int64_t flops = 0;
+  std::int64_t nanoseconds = 0;  // on the device, measured or from a roofline
+
+  bool operator==(const Op&) const = default;
+};
+
 // Memory that an allocator took from the driver or gave back, just before an event.
 struct SegmentChange {
   std::uint64_t event = 0;
@@ -140,10 +152,14 @@ struct Trace {
   std::vector<Site> sites{Site{}};
   std::vector<Allocation> allocations;  // in order of their kAlloc events
   std::vector<Event> events;
-  Placement recorded;  // empty unless the trace is of a real run
+  std::vector<Op> ops;
+  std::vector<AllocationId> operands;  // what each op read or wrote, of what was there before it
+  Placement recorded;                  // empty unless the trace is of a real run
 
   bool operator==(const Trace&) const = default;
 };
+
+std::span<const AllocationId> operands_of(const Trace& trace, std::size_t op);
 
 // Throws BadInput unless every index is in range and every free follows its allocation, once.
 void validate(const Trace& trace);

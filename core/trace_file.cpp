@@ -34,14 +34,16 @@ void visit_fields(Archive& archive, Record& r) {
          r.pinned, r.pool.number, r.pool.lends, r.pool.unsplit);
   } else if constexpr (std::is_same_v<Plain, Event>) {
     each(r.kind, r.site, r.allocation, r.value);
+  } else if constexpr (std::is_same_v<Plain, Op>) {
+    each(r.event, r.site, r.operands_end, r.flops, r.nanoseconds);
   } else if constexpr (std::is_same_v<Plain, SegmentChange>) {
     each(r.event, r.address, r.bytes, r.stream, r.pool, r.released, r.small, r.expandable);
   } else if constexpr (std::is_same_v<Plain, Placement>) {
     each(r.addresses, r.segments, r.inherited_allocations, r.inherited_segments);
   } else {
     each(r.gpu, r.torch.major, r.torch.minor, r.properties, r.assumptions, r.op_counts.measured,
-         r.op_counts.ruled, r.op_counts.estimated, r.texts, r.sites, r.allocations, r.events,
-         r.recorded);
+         r.op_counts.ruled, r.op_counts.estimated, r.texts, r.sites, r.allocations, r.events, r.ops,
+         r.operands, r.recorded);
   }
 }
 

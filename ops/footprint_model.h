@@ -12,6 +12,7 @@ struct OpCost {
   Footprint steady;
   std::optional<Footprint> first{};  // where the first call of a signature differs
   Provenance provenance = Provenance::kRuled;
+  double seconds = 0;  // where it was measured
 };
 
 // Finds a measurement, on the target itself, of the call with this text.

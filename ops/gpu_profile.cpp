@@ -25,7 +25,9 @@ GpuProfile published(std::string name, std::string device_name, int capability, 
           .half_tflops = tflops,
           .memory_gb_per_second = memory_rate,
           .to_device_gb_per_second = pcie_rate,
-          .to_host_gb_per_second = pcie_rate};
+          .to_host_gb_per_second = pcie_rate,
+          .both_ways_gb_per_second = 1.3 * pcie_rate,
+          .host_giga_updates_per_second = 2};
 }
 
 std::string simplified(std::string_view name) {
@@ -45,9 +47,9 @@ std::string simplified(std::string_view name) {
 std::span<const GpuProfile> known_gpus() {
   static const std::vector<GpuProfile> gpus{
       {"h100-80gb", "NVIDIA H100 80GB HBM3", 9, 0, 132, 2048, 85'017'493'504, 767 * kMiB,
-       128 * kMiB, 786, 2997, 43, 48, true},
+       128 * kMiB, 786, 2997, 43, 48, 54, 3.8, true},
       {"h200-141gb", "NVIDIA H200", 9, 0, 132, 2048, 150'109'880'320, 767 * kMiB, 128 * kMiB, 805,
-       4182, 55, 55, true},
+       4182, 55, 55, 54, 3.8, true},
       published("b200-180gb", "NVIDIA B200", 100, 148, 2048, 178.35, 2250, 7700, 64),
       published("a100-40gb", "NVIDIA A100-SXM4-40GB", 80, 108, 2048, 39.38, 312, 1555, 32),
       published("a100-80gb", "NVIDIA A100-SXM4-80GB", 80, 108, 2048, 79.14, 312, 2039, 32),

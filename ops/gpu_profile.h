@@ -22,7 +22,9 @@ struct GpuProfile {
   double memory_gb_per_second = 0;
   double to_device_gb_per_second = 0;  // from pinned memory
   double to_host_gb_per_second = 0;
-  bool measured = false;  // otherwise from published specifications
+  double both_ways_gb_per_second = 0;       // in all, with a copy each way at once
+  double host_giga_updates_per_second = 0;  // parameters that fused AdamW updates on the CPU
+  bool measured = false;                    // otherwise from published specifications
 
   [[nodiscard]] int capability() const { return major * 10 + minor; }
 };

@@ -112,6 +112,13 @@ Block& block_of(const c10::StorageImpl& storage) {
   return *block;
 }
 
+const Block* find_block(const at::TensorBase& tensor) {
+  if (!on_device(tensor) || !tensor.has_storage() ||
+      tensor.storage().allocator() != device_allocator())
+    return nullptr;
+  return tensor.storage().data_ptr().cast_context<Block>(free_block);
+}
+
 void resize_storage(c10::StorageImpl& storage, Bytes bytes) {
   const bool was_empty = storage.nbytes() == 0;
   const Block old = block_of(storage);

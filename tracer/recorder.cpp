@@ -10,6 +10,7 @@ namespace memplan::tracer {
 namespace {
 
 constexpr std::size_t kMaxAllocations = 20'000'000;
+constexpr std::size_t kMaxOps = 40'000'000;
 
 }  // namespace
 
@@ -81,8 +82,18 @@ void Recorder::mark(EventKind kind, std::int64_t value) {
   trace_.events.push_back({.kind = kind, .value = value});
 }
 
-void Recorder::count(Provenance provenance) {
+void Recorder::add_op(SiteId site, Provenance provenance, OpTime time,
+                      std::span<const Ticket> operands) {
   const std::scoped_lock lock(mutex_);
+  if (trace_.ops.size() == kMaxOps)
+    throw Unsupported("a trace holds at most 40 million ops: trace fewer steps");
+  for (const Ticket& operand : operands) {
+    if (operand.trace == trace_number_) trace_.operands.push_back(operand.id);
+  }
+  const auto whole = [](double value) { return static_cast<std::int64_t>(std::min(value, 1e18)); };
+  trace_.ops.push_back({trace_.events.size(), site,
+                        static_cast<std::uint32_t>(trace_.operands.size()), whole(time.flops),
+                        whole(time.seconds * 1e9)});
   OpCounts& counts = trace_.op_counts;
   if (provenance == Provenance::kMeasured) ++counts.measured;
   if (provenance == Provenance::kRuled) ++counts.ruled;

@@ -6,7 +6,7 @@
 #include <string_view>
 
 #include "core/tables.h"
-#include "ops/footprint.h"
+#include "ops/op_time.h"
 
 namespace memplan::tracer {
 
@@ -32,7 +32,7 @@ class Recorder {
   void label(Ticket ticket, Category category, TextId name);
   // For the kinds of event that name no allocation.
   void mark(EventKind kind, std::int64_t value = 0);
-  void count(Provenance provenance);
+  void add_op(SiteId site, Provenance provenance, OpTime time, std::span<const Ticket> operands);
 
   // Each statement is kept once, with the line of the first site that gave one.
   void assume(const std::string& statement, SiteId site = 0);

@@ -6,6 +6,7 @@
 
 #include "core/errors.h"
 #include "ops/notation.h"
+#include "ops/op_time.h"
 #include "tracer/attribution.h"
 #include "tracer/blas_workspaces.h"
 #include "tracer/device_memory.h"
@@ -125,8 +126,12 @@ void check_devices(const OpTraits& op, Arguments arguments) {
 }  // namespace
 
 struct TracedOp::Plan {
-  Plan(const OpTraits& op, OpCost cost)
-      : steady(std::move(cost.steady)), provenance(cost.provenance) {
+  Plan(const OpTraits& op, const OpCall& call, OpCost cost)
+      : steady(std::move(cost.steady)),
+        provenance(cost.provenance),
+        time(roofline(call, steady.footprint, session().target.gpu)) {
+    // A short measurement is mostly the wait for the device.
+    if (cost.seconds > 1e-4) time.seconds = cost.seconds;
     if (cost.first) first.emplace(std::move(*cost.first));
     for (const Script* script : {&steady, first ? &*first : &steady}) {
       if (script->footprint.results.size() != op.returned.size()) {
@@ -143,6 +148,7 @@ struct TracedOp::Plan {
   Script steady;
   std::optional<Script> first;
   Provenance provenance;
+  OpTime time;
   std::atomic<bool> has_run{false};
 };
 
@@ -171,14 +177,20 @@ std::shared_ptr<TracedOp::Plan> TracedOp::plan_for(Arguments arguments) {
     cost =
         model_cost(call, session().target, [&] { return infer_results(op, arguments); }, op.kind());
   }
-  auto plan = std::make_shared<Plan>(op, std::move(*cost));
+  auto plan = std::make_shared<Plan>(op, call, std::move(*cost));
   const std::scoped_lock lock(mutex_);
   return plans_.try_emplace(std::move(key), std::move(plan)).first->second;
 }
 
 c10::Stack TracedOp::run(Plan& plan, Arguments arguments) {
   const Script& script = plan.first && !plan.has_run.exchange(true) ? *plan.first : plan.steady;
-  recorder().count(plan.provenance);
+  c10::SmallVector<Recorder::Ticket, 8> operands;
+  for (const c10::IValue& argument : arguments) {
+    for_each_torch_tensor(argument, [&](const at::Tensor& tensor) {
+      if (const Block* block = find_block(tensor)) operands.push_back(block->ticket);
+    });
+  }
+  recorder().add_op(current_site(), plan.provenance, plan.time, {operands.data(), operands.size()});
   Storages storages = run_steps(script);
   const std::function<at::Tensor(const TensorSpec&)> make_tensor = [&](const TensorSpec& spec) {
     return make_result(spec, arguments, storages);
@@ -203,7 +215,8 @@ c10::Stack TracedOp::allocate(Arguments arguments) {
 c10::Stack TracedOp::allocate(Arguments arguments, const Value::List& results) {
   const OpTraits& op = traits();
   enter_op(op.text);
-  Plan plan(op, model_cost(op.describe(arguments), session().target, [&] { return results; }));
+  const OpCall call = op.describe(arguments);
+  Plan plan(op, call, model_cost(call, session().target, [&] { return results; }));
   return run(plan, arguments);
 }
 

@@ -56,12 +56,9 @@ void start(const Options& options) {
 Trace snapshot() { return recorder().snapshot(); }
 
 void label(const at::TensorBase& tensor, Category category, std::string_view name) {
-  // A wrapper subclass or a sparse tensor has no block of its own.
-  if (!on_device(tensor) || !tensor.has_storage() ||
-      tensor.storage().allocator() != device_allocator()) {
-    return;
+  if (const Block* block = find_block(tensor)) {
+    recorder().label(block->ticket, category, name.empty() ? 0 : recorder().intern(name));
   }
-  recorder().label(block_of(tensor).ticket, category, name.empty() ? 0 : recorder().intern(name));
 }
 
 void begin_update() { set_updating(true); }

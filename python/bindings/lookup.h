@@ -6,15 +6,18 @@
 
 namespace memplan::bindings {
 
-// `find` gives a call's (first, steady) footprints as text, or None.
+// `find` gives a call's (first, steady) footprints as text and its seconds, or None.
 inline MeasurementLookup lookup_through(py::function find) {
   // Never released: the tracer outlives the interpreter.
   return [find = find.release()](const std::string& call) -> std::optional<OpCost> {
     const py::gil_scoped_acquire gil;
-    const auto found = find(call).cast<std::optional<std::pair<std::string, std::string>>>();
+    const auto found =
+        find(call).cast<std::optional<std::tuple<std::string, std::string, double>>>();
     if (!found) return std::nullopt;
-    OpCost cost{.steady = parse_footprint(found->second), .provenance = Provenance::kMeasured};
-    if (found->first != found->second) cost.first = parse_footprint(found->first);
+    const auto& [first, steady, seconds] = *found;
+    OpCost cost{
+        .steady = parse_footprint(steady), .provenance = Provenance::kMeasured, .seconds = seconds};
+    if (first != steady) cost.first = parse_footprint(first);
     return cost;
   };
 }

@@ -21,6 +21,8 @@ void for_each_field(Profile& gpu, const Visit& visit) {
   visit("memory_gb_per_second", gpu.memory_gb_per_second);
   visit("to_device_gb_per_second", gpu.to_device_gb_per_second);
   visit("to_host_gb_per_second", gpu.to_host_gb_per_second);
+  visit("both_ways_gb_per_second", gpu.both_ways_gb_per_second);
+  visit("host_giga_updates_per_second", gpu.host_giga_updates_per_second);
   visit("measured", gpu.measured);
 }
 

@@ -5,6 +5,7 @@
 #include "python/bindings/tensors.h"
 #include "python/bindings/topics.h"
 #include "tracer/attribution.h"
+#include "tracer/device_memory.h"
 #include "tracer/recorder.h"
 #include "tracer/session.h"
 #include "tracer/tracer.h"
@@ -37,6 +38,14 @@ void bind_recording(py::module_& module) {
   module.def("start", start);
   module.def("snapshot", [] { return py::bytes(encode_trace(tracer::snapshot())); });
   module.def("label", label);
+  module.def("position", [] {
+    return recorder().read(
+        [](const Trace& trace) { return std::pair(trace.events.size(), trace.ops.size()); });
+  });
+  module.def("allocation_of", [](std::uintptr_t cdata) {
+    const tracer::Block* block = tracer::find_block(tensor_at(cdata));
+    return block != nullptr && block->ticket.trace != 0 ? std::int64_t{block->ticket.id} : -1;
+  });
   module.def("intern", [](const std::string& text) { return recorder().intern(text); });
   module.def("enter_module", tracer::enter_module);
   module.def("leave_module", tracer::leave_module);

@@ -5,17 +5,30 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from memplan.errors import BadInput, MemplanError, ScriptFailed, Unsupported
+from memplan._plan import AppliedPlan, Plan
+from memplan.errors import BadInput, DoesNotFit, MemplanError, ScriptFailed, Unsupported
 from memplan.report import Report
 
 if TYPE_CHECKING:
     from memplan._meta_tensor import MetaTensor
-    from memplan._trace_step import trace
+    from memplan._trace_step import plan, trace
 
-__all__ = ["BadInput", "MemplanError", "MetaTensor", "Report", "ScriptFailed", "Unsupported", "trace"]
+__all__ = [
+    "AppliedPlan",
+    "BadInput",
+    "DoesNotFit",
+    "MemplanError",
+    "MetaTensor",
+    "Plan",
+    "Report",
+    "ScriptFailed",
+    "Unsupported",
+    "plan",
+    "trace",
+]
 
 # These import torch, which the command line does without.
-_LAZY = {"MetaTensor": "memplan._meta_tensor", "trace": "memplan._trace_step"}
+_LAZY = {"MetaTensor": "memplan._meta_tensor", "plan": "memplan._trace_step", "trace": "memplan._trace_step"}
 
 
 def __getattr__(name: str) -> Any:

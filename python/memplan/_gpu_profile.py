@@ -29,6 +29,8 @@ class GpuProfile:
     memory_gb_per_second: float
     to_device_gb_per_second: float
     to_host_gb_per_second: float
+    both_ways_gb_per_second: float
+    host_giga_updates_per_second: float
     measured: bool
 
     @staticmethod

@@ -60,6 +60,11 @@ class Job:
         return self.folder / "unmeasured"
 
     @property
+    def findings(self) -> Path:
+        """[the libraries' modules that were imported, the survey if one was asked for]"""
+        return self.folder / "findings"
+
+    @property
     def diverted(self) -> Path:
         """Holds what the script believes it wrote over its checkpoints."""
         return self.folder / "diverted"

@@ -34,7 +34,7 @@ class _Measurements:
         atexit.register(probe.close)
         return probe
 
-    def find(self, call: str) -> tuple[str, str] | None:
+    def find(self, call: str) -> tuple[str, str, float] | None:
         if call not in self._known and self._can_measure:
             try:
                 self._known[call] = self._probe.measure(call)
@@ -42,7 +42,7 @@ class _Measurements:
             except Unmeasurable as error:
                 warnings.warn(f"could not measure {call}, so it is modelled: {error}", stacklevel=2)
         found = self._known.get(call)
-        return (found.first, found.steady) if found else None
+        return (found.first, found.steady, found.seconds) if found else None
 
 
 @functools.cache

@@ -58,7 +58,14 @@ def _unexplained(trace: _core.Trace) -> int:
     return int(written) if written.isdecimal() and len(written) < 20 else 0
 
 
-def build_report(trace: _core.Trace, gpu: GpuProfile, allocator: str, budget: int | None, notes: list[str]) -> Report:
+def build_report(
+    trace: _core.Trace,
+    gpu: GpuProfile,
+    allocator: str,
+    budget: int | None,
+    notes: list[str],
+    planned: dict[str, Any] | None = None,
+) -> Report:
     scenario = scenario_for(gpu, allocator, budget)
     predicted = _core.predict(trace, scenario)
     peaks, whole_run, failure = predicted["peaks"], predicted["whole_run"], predicted["failure"]
@@ -91,7 +98,8 @@ def build_report(trace: _core.Trace, gpu: GpuProfile, allocator: str, budget: in
         "peak_reserved": peaks["reserved"],
         "peak_requested": peaks["requested"],
         "peak_process": peaks["reserved"] + gpu.context,
-        "peak_pinned": predicted["peak_pinned"],
+        "peak_pinned": predicted["peak_pinned"] + int((planned or {}).get("host_bytes", 0)),
+        "seconds_per_step": (planned or {}).get("seconds_per_step", _core.seconds_per_step(trace) or None),
         "retries": peaks["retries"],
         "failure": failure and located(trace, failure.pop("moment") | failure),
         "needed": predicted["needed"],

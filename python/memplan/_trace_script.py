@@ -8,11 +8,13 @@ import signal
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from memplan import _core, errors
 from memplan._job import Job
 from memplan._predict import build_report
 from memplan._process import TRACER_ENVIRONMENT, Worker
+from memplan._run_script import check_script
 from memplan._settings import Settings
 from memplan.report import Report
 
@@ -23,12 +25,18 @@ _FIRST_PROGRESS_SECONDS = 10
 class Traced:
     trace: _core.Trace
     unmeasured: list[str]
+    libraries: list[str]
+    survey: dict[str, Any] | None
 
     @staticmethod
     def collect(job: Job, status: int) -> Traced:
         """Raises what went wrong, if the worker left no trace."""
         if job.trace.exists():
-            return Traced(_core.Trace.decode(job.trace.read_bytes()), job.unmeasured.read_text().splitlines())
+            return Traced(
+                _core.Trace.decode(job.trace.read_bytes()),
+                job.unmeasured.read_text().splitlines(),
+                *json.loads(job.findings.read_text()),
+            )
         if job.error.exists():
             kind, message = json.loads(job.error.read_text())
             raise getattr(errors, kind)(message)
@@ -40,16 +48,27 @@ class Traced:
         ending = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
         raise errors.ScriptFailed(f"the script's process {ending} before the trace was complete")
 
-    def report(self, settings: Settings) -> Report:
-        allocator = self.trace.properties["allocator"]
-        return build_report(self.trace, settings.gpu, allocator, settings.budget, settings.assumptions)
+    def report(self, settings: Settings, plan: dict[str, Any] | None = None) -> Report:
+        """A plan brings its own allocator and cap, unless the settings have them."""
+        allocator, budget = self.trace.properties["allocator"], settings.budget
+        if plan is None:
+            return build_report(self.trace, settings.gpu, allocator, budget, settings.assumptions)
+        cap = plan["cap"] if budget in (None, plan["budget"]) else budget
+        allocator = plan["allocator"] if settings.allocator is None else allocator
+        self.trace.properties = {"allocator": allocator}
+        return build_report(self.trace, settings.gpu, allocator, cap, settings.assumptions, plan["predicted"])
 
 
-def trace_script(script: Path, arguments: Sequence[str], settings: Settings, tell: Callable[[str], None]) -> Traced:
-    if not script.is_file():
-        raise errors.BadInput(f"{script} is not a file: name the Python script that trains the model")
+def trace_script(
+    script: Path,
+    arguments: Sequence[str],
+    settings: Settings,
+    tell: Callable[[str], None],
+    plan: dict[str, Any] | None = None,
+) -> Traced:
+    check_script(script)
     with (
-        Job.create(settings, argv=[str(script), *arguments]) as job,
+        Job.create(settings, argv=[str(script), *arguments], plan=plan) as job,
         Worker("script", str(job.folder), environment=TRACER_ENVIRONMENT) as worker,
     ):
         start, pause = time.monotonic(), _FIRST_PROGRESS_SECONDS

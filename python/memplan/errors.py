@@ -19,3 +19,7 @@ class ScriptFailed(MemplanError):
 
 class OutOfMemory(MemplanError):
     """A device, a pool or an arena of `memplan.runtime` has no room for a request."""
+
+
+class DoesNotFit(MemplanError):
+    """No plan fits the budget. The message gives the least that one needs, and what takes it."""

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from memplan._cli import measurements, predictions, recordings
+from memplan._cli import measurements, plans, predictions, recordings
 from memplan._cli.options import SCRIPT_COMMAND, tell
 from memplan.errors import MemplanError
 
@@ -17,6 +17,8 @@ app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_mar
 app.command(context_settings=SCRIPT_COMMAND)(predictions.trace)
 app.command()(recordings.replay)
 app.command()(recordings.explain)
+app.command(context_settings=SCRIPT_COMMAND)(plans.plan)
+app.command(context_settings=SCRIPT_COMMAND)(plans.run)
 app.command(context_settings=SCRIPT_COMMAND)(measurements.calibrate)
 app.add_typer(measurements.cache, name="cache")
 

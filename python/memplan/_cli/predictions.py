@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -10,6 +11,7 @@ import typer
 from memplan._calibration import calibrate
 from memplan._cli import options
 from memplan._cli.outputs import check_outputs, conclude
+from memplan._plan import Plan
 from memplan._settings import DEFAULT_STEPS, Settings
 from memplan._trace_script import trace_script
 
@@ -25,15 +27,19 @@ def trace(
     json: options.Json = None,
     save_trace: options.SaveTrace = None,
     save_snapshot: options.SaveSnapshot = None,
+    plan: Annotated[
+        Path | None, typer.Option("--plan", metavar="PLAN", help="Predict the run under this plan.")
+    ] = None,
     measure: Annotated[bool, typer.Option("--measure", help="Measure uncached ops on the local GPU first.")] = False,
 ) -> None:
     """Run a training script with no GPU, and say whether it fits and why.
 
     Example: memplan trace --gpu h100 train.py --batch-size 8
     """
-    settings = Settings.parse(gpu, budget, allocator, steps, routing)
+    fields = Plan.load(plan).to_dict() if plan else None
+    settings = Settings.parse(gpu or (fields["gpu"] if fields else None), budget, allocator, steps, routing)
     check_outputs(script, json, save_trace, save_snapshot)
-    run = functools.partial(trace_script, script, arguments or [], settings, options.tell)
+    run = functools.partial(trace_script, script, arguments or [], settings, options.tell, fields)
     if measure:
         calibrate(run, settings.gpu, options.tell)
-    conclude(run().report(settings), json, save_trace, save_snapshot)
+    conclude(run().report(settings, fields), json, save_trace, save_snapshot)

@@ -46,13 +46,24 @@ def _outside_allocator(half: torch.dtype) -> int:
 def _rates(half: torch.dtype) -> dict[str, float]:
     matrix = torch.randn(_MATRIX_SIDE, _MATRIX_SIDE, device="cuda", dtype=half)
     device, other = (torch.empty(_COPY_BYTES, dtype=torch.uint8, device="cuda") for _ in range(2))
-    host = torch.empty(_COPY_BYTES, dtype=torch.uint8, pin_memory=True)
-    gigabytes = _COPY_BYTES / 1e9
+    host, second_host = (torch.empty(_COPY_BYTES, dtype=torch.uint8, pin_memory=True) for _ in range(2))
+    gigabytes, side = _COPY_BYTES / 1e9, torch.cuda.Stream()
+
+    def both_ways() -> None:
+        device.copy_(host, non_blocking=True)
+        with torch.cuda.stream(side):
+            second_host.copy_(other, non_blocking=True)
+
+    weights = torch.zeros(_COPY_BYTES // 2, dtype=torch.bfloat16)
+    weights.grad = torch.ones_like(weights)
+    optimizer = torch.optim.AdamW([weights], fused=True)
     return {
         "half_tflops": 2 * _MATRIX_SIDE**3 / _seconds(lambda: matrix @ matrix) / 1e12,
         "memory_gb_per_second": 2 * gigabytes / _seconds(lambda: device.copy_(other)),
         "to_device_gb_per_second": gigabytes / _seconds(lambda: device.copy_(host, non_blocking=True)),
         "to_host_gb_per_second": gigabytes / _seconds(lambda: host.copy_(device, non_blocking=True)),
+        "both_ways_gb_per_second": 2 * gigabytes / _seconds(both_ways),
+        "host_giga_updates_per_second": weights.numel() / _seconds(optimizer.step, 3) / 1e9,
     }
 
 

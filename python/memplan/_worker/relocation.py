@@ -47,7 +47,7 @@ class Relocation(TorchFunctionMode):
         name = getattr(function, "__name__", "")
         caller = sys._getframe(1).f_globals.get("__name__", "")
         # torch's optimizers, data loaders and RNNs put tensors on the CPU on purpose.
-        if caller.startswith(("torch.optim", "torch.utils", "torch.nn.utils", "torch.nn.modules.rnn")):
+        if caller.startswith(("torch.optim", "torch.utils", "torch.nn.utils", "torch.nn.modules.rnn", "memplan.")):
             return function(*args, **kwargs)
         if "device" in kwargs:
             kwargs["device"] = self._device(kwargs["device"])

@@ -1,35 +1,24 @@
-"""The worker behind `memplan trace`: runs a script as `python script.py` would."""
+"""The worker behind `memplan trace`."""
 
 from __future__ import annotations
 
-import builtins
-import importlib.machinery
-import os
-import sys
-import threading
-import types
 from pathlib import Path
 
 from memplan._job import Job
 from memplan._process import Channel
+from memplan._run_script import run_as_main
 from memplan._worker.session import Session
 
 
-def _run(argv: list[str]) -> None:
-    file = os.path.abspath(argv[0])
-    code = compile(Path(file).read_bytes(), file, "exec", dont_inherit=True)
-    module = types.ModuleType("__main__")
-    loader = importlib.machinery.SourceFileLoader("__main__", file)
-    vars(module).update(__file__=file, __loader__=loader, __cached__=None, __builtins__=builtins)
-    sys.modules["__main__"] = module
-    sys.argv = argv
-    sys.path.insert(0, os.path.dirname(os.path.realpath(file)))
-    exec(code, vars(module))
-    # As the interpreter does: wakes idle thread pools, then waits for the script's threads.
-    threading._shutdown()  # type: ignore[attr-defined]
+def trace_script(session: Session, argv: list[str]) -> None:
+    if session.executor:
+        from memplan._executor.attach import attach
+
+        attach(session.executor)
+    run_as_main(argv)
 
 
 def main(_: Channel, folder: str) -> None:
     job = Job(Path(folder))
     settings, details = job.request()
-    Session(job, settings).run(lambda _: _run(details["argv"]))
+    Session(job, settings).run(lambda session: trace_script(session, details["argv"]))

@@ -1,4 +1,4 @@
-"""The warm worker behind `memplan.trace`: imports once, then forks for each job so that none sees another."""
+"""The warm worker behind `memplan.trace` and planning: imports once, then forks for each job so that none sees another."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ from memplan._job import Job
 from memplan._process import Channel
 from memplan._transfer import Parcel
 from memplan._worker.relocation import Relocation
+from memplan._worker.script import trace_script
 from memplan._worker.session import Session, take_over
 from memplan.errors import BadInput
 
@@ -56,6 +57,12 @@ def _train(session: Session, job: Job, steps: int) -> None:
     session.training.limit = None
     session.training.adopt(parcel.model)
     step = _bound_step(parcel)
+    if executor := session.executor:
+        if parcel.optimizer:
+            executor.watch(parcel.optimizer)
+        name = executor.name_for(parcel.model)
+        assert name
+        executor.adopt(parcel.model, name)
     with Relocation(parcel.home) if parcel.home != torch.device("cuda:0") else contextlib.nullcontext():
         for _ in range(steps):
             _run_step(session, parcel, step)
@@ -66,11 +73,21 @@ def _prepare(details: dict[str, Any]) -> None:
     os.chdir(details["folder"])
     os.environ.clear()
     os.environ.update(details["environment"])
-    sys.path[:] = details["path"]
+    sys.path[:] = details.get("path", sys.path)
     # Optimizers import dynamo at their first step. The job itself reports a module that fails.
     for name in ("torch._dynamo", *details["modules"]):
         with contextlib.suppress(Exception):
             importlib.import_module(name)
+
+
+def _work(job: Job, details: dict[str, Any], steps: int | None, session: Session) -> None:
+    if details.get("quiet"):
+        for descriptor in (1, 2):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+    if "argv" in details:
+        trace_script(session, details["argv"])
+    else:
+        _train(session, job, steps or 1)
 
 
 def _serve(job: Job) -> int:
@@ -80,7 +97,7 @@ def _serve(job: Job) -> int:
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         child = os.fork()
     if child == 0:
-        Session(job, settings).run(lambda session: _train(session, job, settings.steps or 1), traceback_in_error=True)
+        Session(job, settings).run(functools.partial(_work, job, details, settings.steps), traceback_in_error=True)
     return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
 

@@ -9,7 +9,8 @@ import os
 import sys
 import traceback
 from collections.abc import Callable
-from typing import NoReturn
+from types import ModuleType
+from typing import TYPE_CHECKING, NoReturn
 
 from memplan import _core
 from memplan._build_check import check_torch
@@ -18,10 +19,13 @@ from memplan._files import printable
 from memplan._gpu_profile import GpuProfile
 from memplan._job import Job
 from memplan._settings import Settings, allocator_from
-from memplan._sources import classify
+from memplan._sources import classify, is_installed
 from memplan._worker import overlay_calls
 from memplan._worker.overlay import Overlay
 from memplan.errors import MemplanError, ScriptFailed, Unsupported
+
+if TYPE_CHECKING:
+    from memplan._executor.executor import Executor
 
 _REFUSAL = "memplan cannot trace this: "
 _NEEDS_DRIVER = ("CUDA driver", "NVIDIA driver", "No CUDA GPUs", "no CUDA-capable", "active drivers", "libcuda")
@@ -68,6 +72,7 @@ class Session:
         self._overlay = Overlay(job.diverted, job.made_folders)
         self._unmeasured: list[str] = []
         self._measured: dict[str, Measurement] = {}
+        self.executor: Executor | None = None
 
     def run(self, program: Callable[[Session], None], traceback_in_error: bool = False) -> NoReturn:
         try:
@@ -102,6 +107,19 @@ class Session:
         self._overlay.on_divert = checkpoints.note_diverted
         overlay_calls.install(self._overlay)
         checkpoints.install(self._overlay)
+        self._prepare_executor()
+
+    def _prepare_executor(self) -> None:
+        details = self._job.request()[1]
+        if details.get("survey") is not None:
+            from memplan._worker.survey import Surveyor
+
+            self.executor = Surveyor(details["survey"])
+        elif details.get("plan") is not None:
+            from memplan._executor.executor import Executor
+            from memplan._worker.traced_link import TracedLink
+
+            self.executor = Executor(details["plan"], TracedLink)
 
     def _read_cache(self) -> None:
         from memplan import _tracer
@@ -119,9 +137,9 @@ class Session:
                 "hold here too; `memplan calibrate` measures them."
             )
 
-    def _find_measurement(self, call: str) -> tuple[str, str] | None:
+    def _find_measurement(self, call: str) -> tuple[str, str, float] | None:
         if found := self._measured.get(call):
-            return found.first, found.steady
+            return found.first, found.steady, found.seconds
         self._unmeasured.append(call)
         return None
 
@@ -148,6 +166,12 @@ class Session:
             trace.assumptions = [*notes, *trace.assumptions]
             trace.properties = {"allocator": printable(self._allocator())}
             self._job.unmeasured.write_text("".join(f"{call}\n" for call in self._unmeasured))
+            modules = [
+                (name, vars(module)) for name, module in list(sys.modules.items()) if isinstance(module, ModuleType)
+            ]
+            libraries = [name for name, contents in modules if is_installed(str(contents.get("__file__")))]
+            survey = self.executor.result() if self.executor and hasattr(self.executor, "result") else None
+            self._job.findings.write_text(json.dumps([libraries, survey]))
             self._job.payload.write_bytes(trace.encode())
             self._job.payload.replace(self._job.trace)
         self._exit(0)

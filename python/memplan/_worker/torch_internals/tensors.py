@@ -19,6 +19,11 @@ def label(category: str, tensors: Iterable[tuple[torch.Tensor, str]]) -> None:
         _tracer.label(category, [(tensor._cdata, name) for tensor, name in alive])
 
 
+def allocation_of(tensor: torch.Tensor) -> int:
+    """Its index in the trace, or -1."""
+    return _tracer.allocation_of(tensor._cdata)
+
+
 def forget(tensor: torch.Tensor) -> None:
     """Something that the tracer cannot follow may have written to it."""
     _tracer.forget(tensor._cdata)

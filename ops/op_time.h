@@ -1,0 +1,17 @@
+#pragma once
+
+#include "ops/footprint.h"
+#include "ops/gpu_profile.h"
+
+namespace memplan {
+
+struct OpTime {
+  double flops = 0;  // of matrix products, convolutions, attention and RNNs
+  double seconds = 0;
+};
+
+// A roofline: the longer of the arithmetic and the memory traffic, each at the share of the
+// profile's rate that such kernels reach in training.
+OpTime roofline(const OpCall& call, const Footprint& footprint, const GpuProfile& gpu);
+
+}  // namespace memplan

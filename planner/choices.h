@@ -1,0 +1,44 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+// The search proper: pick one option from each group, to finish soonest within every capacity.
+namespace memplan::planner {
+
+// A step is three phases in a row. Each lasts as long as the busiest of its lanes, which run at
+// once.
+enum class Stage : std::uint8_t { kForward, kBackward, kUpdate };
+enum class Lane : std::uint8_t { kCompute, kToDevice, kToHost, kBothWays, kCpu };
+inline constexpr std::size_t kStages = 3;
+inline constexpr std::size_t kLanes = 5;
+
+struct Load {
+  std::array<double, kStages * kLanes> seconds{};
+  std::vector<double> bytes;  // of each resource
+
+  double& on(Stage stage, Lane lane) {
+    return seconds.at(static_cast<std::size_t>(stage) * kLanes + static_cast<std::size_t>(lane));
+  }
+  [[nodiscard]] double step_seconds() const;
+};
+
+struct Choices {
+  Load fixed;
+  std::vector<std::vector<Load>> groups;
+  std::vector<double> capacities;
+};
+
+using Picks = std::vector<std::size_t>;
+
+Load total(const Choices& choices, const Picks& picks);
+
+// Those that overrun the capacities least, whatever their time.
+Picks leanest(const Choices& choices);
+
+// Simulated annealing from the leanest picks, with a fixed seed. Empty if even those do not fit.
+std::optional<Picks> fastest(const Choices& choices, int moves_per_group = 3000);
+
+}  // namespace memplan::planner

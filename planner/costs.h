@@ -1,0 +1,37 @@
+#pragma once
+
+#include "ops/gpu_profile.h"
+#include "planner/choices.h"
+#include "planner/timeline.h"
+
+namespace memplan::planner {
+
+// What one option takes, before its memory is cut into slots.
+struct Cost {
+  Load load;
+  std::vector<Hold> holds;
+  Bytes host_bytes = 0;
+
+  void copy(Stage stage, Bytes to_device, Bytes to_host, const GpuProfile& gpu) {
+    load.on(stage, Lane::kToDevice) +=
+        static_cast<double>(to_device) / gpu.to_device_gb_per_second * 1e-9;
+    load.on(stage, Lane::kToHost) +=
+        static_cast<double>(to_host) / gpu.to_host_gb_per_second * 1e-9;
+    load.on(stage, Lane::kBothWays) +=
+        static_cast<double>(to_device + to_host) / gpu.both_ways_gb_per_second * 1e-9;
+  }
+};
+
+// The step that the search plans for: the one that holds most.
+struct Step {
+  const Timeline& timeline;
+  const Survey& survey;
+  const GpuProfile& gpu;
+  std::int64_t begin = 0;
+  std::int64_t end = 0;
+  std::int64_t update_begin = 0;
+
+  [[nodiscard]] bool contains(std::int64_t event) const { return begin <= event && event < end; }
+};
+
+}  // namespace memplan::planner

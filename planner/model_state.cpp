@@ -1,0 +1,307 @@
+#include "planner/model_state.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <numeric>
+
+namespace memplan::planner {
+namespace {
+
+constexpr Bytes kAlignment = 512;
+constexpr double kChunkSeconds = 1e-4;  // of Python, for each update
+
+Phase phase_of(const Trace& trace, std::size_t op) { return trace.sites[trace.ops[op].site].phase; }
+
+std::vector<std::size_t> in_order_of_use(const Step& step) {
+  const Trace& trace = step.timeline.trace();
+  std::map<std::int64_t, std::int64_t> first_use;
+  for (std::int64_t op = step.timeline.kernel_at(step.begin);
+       op < step.timeline.kernel_at(step.end); ++op) {
+    if (phase_of(trace, static_cast<std::size_t>(op)) != Phase::kForward) continue;
+    for (const AllocationId id : operands_of(trace, static_cast<std::size_t>(op)))
+      first_use.try_emplace(id, op);
+  }
+  std::vector<std::size_t> order(step.survey.parameters.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, {}, [&](std::size_t i) {
+    const auto found = first_use.find(step.survey.parameters[i].allocation);
+    return found == first_use.end() ? kUnlimited : found->second;
+  });
+  return order;
+}
+
+std::vector<Chunk> fill(const Survey& survey, const std::vector<std::size_t>& order, Bytes size) {
+  std::vector<Chunk> chunks;
+  Bytes used = 0;
+  for (const std::size_t index : order) {
+    const SurveyParameter& parameter = survey.parameters[index];
+    const Bytes bytes = parameter.pageable ? round_up(parameter.bytes, kAlignment) : 0;
+    if (chunks.empty() || used + bytes > size ||
+        survey.parameters[chunks.back().parameters[0]].model != parameter.model) {
+      chunks.emplace_back().oversize = bytes > size;
+      used = 0;
+    }
+    used += bytes;
+    chunks.back().parameters.push_back(index);
+    chunks.back().pageable += chunks.back().oversize ? 0 : bytes;
+  }
+  return chunks;
+}
+
+double update_seconds(const Step& step, const Packing& packing, const Chunk& chunk,
+                      const StateMode& mode) {
+  if (mode.fused && !step.survey.is_fused) {
+    return static_cast<double>(3 * chunk.trained + 2 * chunk.state) /
+           step.gpu.memory_gb_per_second * 1.2e-9;
+  }
+  Bytes trained = 1;
+  for (const Chunk& each : packing.chunks) trained += each.trained;
+  return step.timeline.seconds_between(step.update_begin, step.end) *
+         static_cast<double>(chunk.trained) / static_cast<double>(trained);
+}
+
+// From when the chunk before it is ready, to when the one after it is.
+Hold around(const Step& step, const Packing& packing, const Chunk& chunk, Bytes bytes) {
+  Hold hold{chunk.ready_at - 1, step.end, bytes};
+  std::int64_t earlier = -1;
+  for (const Chunk& other : packing.chunks) {
+    if (other.ready_at < chunk.ready_at) earlier = std::max(earlier, other.ready_at);
+    if (other.ready_at > chunk.ready_at) hold.end = std::min(hold.end, other.ready_at);
+  }
+  if (earlier >= 0) hold.begin = earlier;
+  return hold;
+}
+
+void hold_gradients(const Step& step, const Packing& packing, const Chunk& chunk,
+                    const StateMode& mode, ChunkOption& option) {
+  for (const std::size_t index : chunk.parameters) {
+    for (const auto& [event, allocation] : step.survey.parameters[index].gradients) {
+      if (!step.contains(event) || allocation < 0) continue;
+      Hold life = step.timeline.life_of(allocation);
+      // A gradient that is zeroed rather than freed is there all along.
+      life.begin = life.begin < step.begin && !mode.in_backward ? step.begin : event - 1;
+      if (mode.in_backward || option.gradients_on_host) {
+        life.begin = event - 1;
+        life.end = option.cpu_update || !mode.in_backward ? around(step, packing, chunk, 0).end
+                                                          : chunk.ready_at + 1;
+      }
+      option.cost.holds.push_back(life);
+      break;
+    }
+  }
+}
+
+void price(const Step& step, const Packing& packing, std::size_t index, const StateMode& mode,
+           const Habits& habits, ChunkOption& option) {
+  const Chunk& chunk = packing.chunks[index];
+  const GpuProfile& gpu = step.gpu;
+  const Stage stage = mode.in_backward ? Stage::kBackward : Stage::kUpdate;
+  Cost& cost = option.cost;
+  const Bytes resident =
+      (option.weights_on_host ? 0 : chunk.pageable) + (option.state_on_host ? 0 : chunk.state);
+  cost.holds.push_back({step.begin, step.end, resident});
+  hold_gradients(step, packing, chunk, mode, option);
+
+  if (option.weights_on_host) {
+    const auto passes = std::max<std::int64_t>(
+        1, std::ranges::count_if(step.survey.runs, [&](const SegmentRun& run) {
+          return run.is_last && step.contains(run.begin);
+        }));
+    cost.host_bytes += packing.chunk_bytes;
+    for (const Stage pass : {Stage::kForward, Stage::kBackward})
+      cost.copy(pass, passes * packing.chunk_bytes, 0, gpu);
+    if (chunk.trained > 0 && !option.cpu_update)
+      cost.copy(stage, mode.in_backward ? 0 : packing.chunk_bytes, packing.chunk_bytes, gpu);
+  }
+  if (chunk.trained == 0) return;
+  if (option.gradients_on_host) {
+    cost.host_bytes += chunk.trained;
+    cost.copy(Stage::kBackward, 0, chunk.trained, gpu);
+    if (!option.cpu_update) cost.copy(stage, chunk.trained, 0, gpu);
+    // Each pass of the script's own brings the gradient back, and most return it too.
+    const double passes = mode.in_backward ? 0 : 1.6 * habits.gradient_passes;
+    for (const Lane lane :
+         {Lane::kCompute, Lane::kToDevice, Lane::kToHost, Lane::kBothWays, Lane::kCpu}) {
+      cost.load.on(Stage::kUpdate, lane) +=
+          passes * static_cast<double>(chunk.trained) / gpu.to_device_gb_per_second * 1e-9;
+    }
+  }
+  cost.host_bytes += option.state_on_host ? chunk.state : 0;
+  // The last chunk to be ready has no work left to hide behind.
+  const bool is_tail = mode.in_backward && around(step, packing, chunk, 0).end == step.end;
+  if (option.cpu_update) {
+    cost.host_bytes += option.weights_on_host ? 0 : chunk.trained;
+    cost.copy(is_tail ? Stage::kUpdate : stage, option.weights_on_host ? 0 : chunk.trained, 0, gpu);
+    const double slowness = mode.fused ? 1 : 4;
+    cost.load.on(is_tail ? Stage::kUpdate : stage, Lane::kCpu) +=
+        slowness * static_cast<double>(chunk.trained_elements) / gpu.host_giga_updates_per_second *
+        1e-9;
+    return;
+  }
+  cost.load.on(stage, Lane::kCompute) += update_seconds(step, packing, chunk, mode) + kChunkSeconds;
+  if (option.state_on_host) {
+    cost.copy(stage, chunk.state, is_tail ? 0 : chunk.state, gpu);
+    if (is_tail) cost.copy(Stage::kUpdate, 0, chunk.state, gpu);
+    // Copies hide best when the chunks that need them are spread evenly, so ties go that way.
+    const double spread = std::fmod(static_cast<double>(index) * 0.6180339887, 1);
+    cost.load.on(stage, Lane::kCompute) += (0.05 + 0.05 * spread) *
+                                           static_cast<double>(chunk.state) /
+                                           gpu.to_device_gb_per_second * 1e-9;
+  }
+  if (chunk.oversize && (option.state_on_host || option.gradients_on_host)) {
+    const Bytes visiting =
+        (option.state_on_host ? chunk.state : 0) + (option.gradients_on_host ? chunk.trained : 0);
+    cost.holds.push_back(mode.in_backward ? around(step, packing, chunk, visiting)
+                                          : Hold{step.update_begin, step.end, visiting});
+  }
+}
+
+}  // namespace
+
+Habits habits_of(const Step& step) {
+  const Trace& trace = step.timeline.trace();
+  std::vector<char> roles(trace.allocations.size());
+  std::int64_t gradients = 0;
+  std::int64_t accumulations = 0;
+  for (const SurveyParameter& parameter : step.survey.parameters) {
+    if (parameter.allocation >= 0 && !parameter.gradients.empty())
+      roles.at(static_cast<std::size_t>(parameter.allocation)) = 'w';
+    gradients += parameter.gradients.empty() ? 0 : 1;
+    for (const auto& [event, allocation] : parameter.gradients) {
+      if (allocation >= 0) roles.at(static_cast<std::size_t>(allocation)) = 'g';
+      accumulations += step.contains(event) ? 1 : 0;
+    }
+  }
+  Habits habits{.leaves_gradients_alone = step.survey.steady_schedule};
+  std::int64_t touches = 0;
+  bool pending = false;
+  bool started = false;
+  for (std::size_t op = 0; op < trace.ops.size(); ++op) {
+    const Phase phase = phase_of(trace, op);
+    const auto event = static_cast<std::int64_t>(trace.ops[op].event);
+    if (phase == Phase::kBackward || phase == Phase::kOptimizer)
+      pending = phase == Phase::kBackward;
+    started = started || pending;
+    if (!started || (phase != Phase::kOther && phase != Phase::kForward)) continue;
+    const std::string& name = trace.texts[trace.sites[trace.ops[op].site].op];
+    for (const AllocationId id : operands_of(trace, op)) {
+      const bool reads_gradient = roles[id] == 'g' && (pending || !name.ends_with("zero_"));
+      if (reads_gradient || (roles[id] == 'w' && pending)) habits.leaves_gradients_alone = false;
+      if (roles[id] == 'w' && phase == Phase::kOther) habits.leaves_weights_alone = false;
+      touches += reads_gradient && step.contains(event) ? 1 : 0;
+    }
+  }
+  habits.gradient_passes = static_cast<double>(touches + accumulations - gradients) /
+                           static_cast<double>(std::max<std::int64_t>(gradients, 1));
+  habits.gradient_passes = std::max(0.0, habits.gradient_passes);
+  return habits;
+}
+
+Packing pack(const Step& step) {
+  const Survey& survey = step.survey;
+  std::vector<Bytes> sizes{kAlignment};
+  for (const SurveyParameter& parameter : survey.parameters) {
+    if (parameter.pageable) sizes.push_back(round_up(parameter.bytes, kAlignment));
+  }
+  std::ranges::sort(sizes);
+  const Bytes all = std::reduce(sizes.begin(), sizes.end());
+  const Bytes usual = *std::prev(std::ranges::upper_bound(sizes, 3 * sizes[sizes.size() * 9 / 10]));
+  const Bytes least = std::max(usual, std::min(all / 64, 256 * kMiB));
+
+  const std::vector<std::size_t> order = in_order_of_use(step);
+  Packing best;
+  double least_cost = HUGE_VAL;
+  for (Bytes sixty_fourths = 64; sixty_fourths <= 160; ++sixty_fourths) {
+    std::vector<Chunk> chunks =
+        fill(survey, order, round_up(least * sixty_fourths / 64, kAlignment));
+    const Bytes size =
+        std::max(kAlignment, std::ranges::max(chunks, {}, &Chunk::pageable).pageable);
+    // Waste is copied with every chunk, and a few slots are paid for in full.
+    const auto cost = static_cast<double>(size) *
+                      static_cast<double>(3 + std::ranges::count_if(chunks, &Chunk::pageable));
+    if (cost >= least_cost) continue;
+    least_cost = cost;
+    best = {size, std::move(chunks)};
+  }
+  for (Chunk& chunk : best.chunks) {
+    for (const std::size_t index : chunk.parameters) {
+      const SurveyParameter& parameter = survey.parameters[index];
+      const auto ready = std::ranges::find_if(
+          parameter.gradients, [&](const auto& each) { return step.contains(each.first); });
+      if (ready != parameter.gradients.end())
+        chunk.ready_at = std::max(chunk.ready_at, ready->first);
+      if (parameter.gradients.empty()) continue;
+      chunk.trained += parameter.bytes;
+      chunk.trained_elements += parameter.elements;
+      for (const std::int64_t allocation : parameter.state)
+        chunk.state += step.timeline.life_of(allocation).bytes;
+    }
+  }
+  return best;
+}
+
+std::vector<ChunkOption> chunk_options(const Step& step, const Packing& packing, std::size_t index,
+                                       const StateMode& mode, const Habits& habits) {
+  const Chunk& chunk = packing.chunks[index];
+  std::vector<ChunkOption> options;
+  for (const bool weights : {false, true}) {
+    if (weights && (mode.slots == 0 || chunk.pageable == 0)) continue;
+    const auto add = [&](bool gradients, bool state, bool cpu) {
+      price(step, packing, index, mode, habits,
+            options.emplace_back(weights, gradients, state, cpu, Cost{}));
+    };
+    add(false, false, false);
+    if (!mode.streams || chunk.trained == 0) continue;
+    if (chunk.state > 0) add(false, true, false);
+    if (!mode.in_backward) add(true, chunk.state > 0, false);
+    if (mode.cpu_updates) add(true, true, true);
+  }
+  return options;
+}
+
+Cost shared_cost(const Step& step, const Packing& packing, const StateMode& mode) {
+  Bytes visiting = 0;
+  Bytes largest = 0;
+  std::int64_t first_ready = step.update_begin;
+  for (const Chunk& chunk : packing.chunks) {
+    if (!chunk.oversize)
+      visiting = std::max(visiting, chunk.state + (mode.in_backward ? 0 : chunk.trained));
+    if (mode.in_backward && chunk.ready_at >= 0)
+      first_ready = std::min(first_ready, chunk.ready_at);
+    largest = std::max(largest, chunk.trained);
+  }
+  // An optimizer that is not fused makes a temporary of the size of what it updates.
+  return {.load{},
+          .holds{{step.begin, step.end, mode.slots * packing.chunk_bytes},
+                 {first_ready, step.end,
+                  (mode.streams ? 2 * visiting : 0) + (mode.fused ? 0 : largest)}}};
+}
+
+std::vector<Hold> holds_besides_state(const Step& step, const Packing& packing) {
+  const Trace& trace = step.timeline.trace();
+  std::vector<Hold> holds(trace.allocations.size());
+  for (std::size_t id = 0; id < holds.size(); ++id) {
+    holds[id] = step.timeline.life_of(static_cast<std::int64_t>(id));
+    if (step.survey.updates_separately &&
+        trace.sites[trace.allocations[id].site].phase == Phase::kOptimizer)
+      holds[id] = {};
+  }
+  for (const Chunk& chunk : packing.chunks) {
+    for (const std::size_t index : chunk.parameters) {
+      const SurveyParameter& parameter = step.survey.parameters[index];
+      if (parameter.pageable && !chunk.oversize)
+        holds.at(static_cast<std::size_t>(parameter.allocation)) = {};
+      for (const std::int64_t allocation : parameter.state)
+        holds.at(static_cast<std::size_t>(allocation)) = {};
+      for (const auto& [event, allocation] : parameter.gradients) {
+        if (allocation < 0) continue;
+        Hold& hold = holds.at(static_cast<std::size_t>(allocation));
+        hold.end = std::min(hold.end, event - 1);
+      }
+    }
+  }
+  return holds;
+}
+
+}  // namespace memplan::planner

@@ -1,0 +1,197 @@
+#include "planner/search.h"
+
+#include <algorithm>
+#include <future>
+
+#include "core/errors.h"
+
+namespace memplan::planner {
+namespace {
+
+constexpr std::size_t kMostCuts = 400;
+
+std::vector<Hold> all_holds(const Timeline& timeline) {
+  std::vector<Hold> holds(timeline.trace().allocations.size());
+  for (std::size_t id = 0; id < holds.size(); ++id)
+    holds[id] = timeline.life_of(static_cast<std::int64_t>(id));
+  return holds;
+}
+
+Step heaviest_step(const Timeline& timeline, const Survey& survey, const GpuProfile& gpu) {
+  const std::vector<std::int64_t>& bounds = timeline.step_bounds();
+  if (bounds.size() < 2)
+    throw Unsupported("no training step was seen, so there is nothing to plan");
+  std::vector<Hold> holds = all_holds(timeline);
+  for (const SegmentRun& run : survey.runs) {
+    for (const SurveyValue& value : run.values) {
+      if (!value.saved || value.allocation < 0) continue;
+      const Hold life = timeline.life_of(value.allocation);
+      holds.push_back({life.end, value.unpacked_at, life.bytes});
+    }
+  }
+  // The first step also builds the model, and has no optimizer state yet.
+  const std::vector<double> peaks = Profile(bounds, holds).peaks();
+  const auto index = static_cast<std::size_t>(
+      std::max_element(peaks.begin() + (peaks.size() > 1 ? 1 : 0), peaks.end()) - peaks.begin());
+  Step step{timeline, survey, gpu, bounds[index], bounds[index + 1], bounds[index + 1] - 1};
+  const Trace& trace = timeline.trace();
+  for (std::int64_t op = timeline.kernel_at(step.end); op-- > timeline.kernel_at(step.begin);) {
+    const Op& kernel = trace.ops[static_cast<std::size_t>(op)];
+    if (trace.sites[kernel.site].phase != Phase::kOptimizer) break;
+    step.update_begin = static_cast<std::int64_t>(kernel.event);
+  }
+  return step;
+}
+
+std::vector<std::int64_t> cuts_of(const Step& step) {
+  std::vector<std::int64_t> inner;
+  for (const SegmentRun& run : step.survey.runs) {
+    for (const std::int64_t event : {run.begin, run.end, run.backward_begin}) {
+      if (step.contains(event)) inner.push_back(event);
+    }
+  }
+  for (const SurveyParameter& parameter : step.survey.parameters) {
+    for (const auto& [event, allocation] : parameter.gradients) {
+      if (step.contains(event) && parameter.bytes > 256 * kMiB) inner.push_back(event);
+    }
+  }
+  std::ranges::sort(inner);
+  inner.erase(std::unique(inner.begin(), inner.end()), inner.end());
+  std::vector<std::int64_t> cuts{step.begin, step.update_begin, step.end};
+  for (std::size_t i = 0; i < inner.size(); i += 1 + inner.size() / kMostCuts)
+    cuts.push_back(inner[i]);
+  return cuts;
+}
+
+Load stage_seconds(const Step& step, bool with_update) {
+  const Timeline& timeline = step.timeline;
+  double forward = 0;
+  for (const SegmentRun& run : step.survey.runs) {
+    if (step.contains(run.begin))
+      forward +=
+          timeline.kernel_seconds(timeline.kernel_at(run.begin), timeline.kernel_at(run.end));
+  }
+  Load load;
+  load.on(Stage::kForward, Lane::kCompute) = forward;
+  load.on(Stage::kBackward, Lane::kCompute) =
+      timeline.seconds_between(step.begin, step.update_begin) - forward;
+  if (with_update)
+    load.on(Stage::kUpdate, Lane::kCompute) = timeline.seconds_between(step.update_begin, step.end);
+  return load;
+}
+
+Choices with_capacities(Choices choices, Bytes budget, Bytes host_budget) {
+  choices.capacities.assign(choices.fixed.bytes.size(),
+                            static_cast<double>(std::max<Bytes>(budget, 1)));
+  choices.capacities.back() = static_cast<double>(std::max<Bytes>(host_budget, 1));
+  return choices;
+}
+
+}  // namespace
+
+Search::Search(const Trace& trace, const Survey& survey, const GpuProfile& gpu, bool exact)
+    : timeline_(trace),
+      step_(heaviest_step(timeline_, survey, gpu)),
+      habits_(habits_of(step_)),
+      segments_(activation_options(step_)) {
+  add_variant(std::nullopt);
+  if (survey.parameters.empty() || !survey.updates_separately) return;
+  packing_ = pack(step_);
+  StateMode mode{.in_backward = habits_.leaves_gradients_alone,
+                 .fused = survey.is_fused || (survey.can_fuse && !exact),
+                 .cpu_updates = !exact && habits_.leaves_weights_alone};
+  for (const auto& [streams, slots] : {std::pair(false, 0), {true, 0}, {true, 4}, {true, 2}}) {
+    mode.streams = streams;
+    mode.slots = slots;
+    add_variant(mode);
+  }
+}
+
+void Search::add_variant(std::optional<StateMode> mode) {
+  Variant& variant =
+      variants_.emplace_back(mode, std::vector<std::vector<ChunkOption>>{}, Choices{});
+  std::vector<Hold> holds = mode ? holds_besides_state(step_, packing_) : all_holds(timeline_);
+  if (mode) std::ranges::copy(shared_cost(step_, packing_, *mode).holds, std::back_inserter(holds));
+  const Profile profile(cuts_of(step_), holds);
+  Choices& choices = variant.choices;
+  choices.fixed = stage_seconds(step_, !mode);
+  // With two slots, a load cannot start until the last chunk's work is over.
+  if (mode && mode->slots == 2)
+    choices.fixed.on(Stage::kUpdate, Lane::kCompute) += 0.1 * choices.fixed.step_seconds();
+  choices.fixed.bytes = profile.peaks();
+  choices.fixed.bytes.push_back(0);
+  const auto add_group = [&](const auto& options) {
+    std::vector<Load>& group = choices.groups.emplace_back();
+    for (const auto& option : options) {
+      group.push_back({option.cost.load.seconds, profile.rise(option.cost.holds)});
+      group.back().bytes.push_back(static_cast<double>(option.cost.host_bytes));
+    }
+  };
+  for (const SegmentOptions& segment : segments_) add_group(segment.options);
+  for (std::size_t chunk = 0; mode && chunk < packing_.chunks.size(); ++chunk) {
+    add_group(variant.chunks.emplace_back(chunk_options(step_, packing_, chunk, *mode, habits_)));
+  }
+}
+
+Solution Search::describe(const Variant& variant, const Picks& picks) const {
+  const Load load = total(variant.choices, picks);
+  Picks kept = picks;
+  Solution solution{
+      .segments{},
+      .mode = variant.mode,
+      .chunks{},
+      .peak = static_cast<Bytes>(*std::max_element(load.bytes.begin(), load.bytes.end() - 1)),
+      .host_bytes = static_cast<Bytes>(load.bytes.back()),
+      .seconds = load.step_seconds()};
+  for (std::size_t i = 0; i < segments_.size(); ++i) {
+    solution.segments.emplace_back(segments_[i].name,
+                                   segments_[i].options[std::exchange(kept[i], 0)]);
+  }
+  for (std::size_t i = 0; i < variant.chunks.size(); ++i)
+    solution.chunks.push_back(variant.chunks[i][picks[segments_.size() + i]]);
+  solution.seconds_with_state_alone = total(variant.choices, kept).step_seconds();
+  return solution;
+}
+
+Solution Search::untouched() const { return describe(variants_.front(), Picks(segments_.size())); }
+
+std::optional<Solution> Search::fastest(Bytes budget, Bytes host_budget, int effort) const {
+  std::vector<std::future<std::optional<Picks>>> running;
+  running.reserve(variants_.size());
+  for (const Variant& variant : variants_) {
+    running.push_back(std::async([=, &variant] {
+      return planner::fastest(with_capacities(variant.choices, budget, host_budget), effort);
+    }));
+  }
+  std::optional<Solution> best;
+  for (std::size_t i = 0; i < running.size(); ++i) {
+    const std::optional<Picks> picks = running[i].get();
+    if (!picks) continue;
+    // Later variants do more to the script, so they have to win by a little.
+    Solution solution = describe(variants_[i], *picks);
+    if (!best || solution.seconds < 0.998 * best->seconds) best = std::move(solution);
+  }
+  return best;
+}
+
+Solution Search::leanest(Bytes host_budget) const {
+  Solution best = untouched();
+  for (const Variant& variant : variants_) {
+    // The two budgets compete, so this closes in on the least that also suits the host.
+    for (Bytes low = 0, high = best.peak; high - low > best.peak / 200;) {
+      const Bytes budget = low == 0 ? high - 1 - best.peak / 200 : (low + high) / 2;
+      Solution solution = describe(
+          variant, planner::leanest(with_capacities(variant.choices, budget, host_budget)));
+      if (solution.peak > budget || solution.host_bytes > host_budget) {
+        low = budget;
+        continue;
+      }
+      best = std::move(solution);
+      high = best.peak;
+      low = std::max<Bytes>(low, 1);
+    }
+  }
+  return best;
+}
+
+}  // namespace memplan::planner

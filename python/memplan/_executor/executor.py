@@ -1,0 +1,232 @@
+"""Puts a plan's measures on a model and its optimizer, and takes them off again."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from memplan._executor import structure
+from memplan._executor.activations import Decisions, PlannedTape
+from memplan._executor.chunk import Chunk, Member
+from memplan._executor.lazy_logits import project_lazily
+from memplan._executor.link import Link
+from memplan._executor.loading import Loader
+from memplan._executor.paged import Paged
+from memplan._executor.partial_step import is_separable
+from memplan._executor.tape import Tape
+from memplan._executor.token_chunks import in_token_chunks
+from memplan._executor.torch_internals import (
+    has_hooks,
+    has_saved_tensor_hooks,
+    in_backward,
+    intercept_calls,
+    on_state_dict,
+    storage_id,
+)
+from memplan._executor.updates import Updates
+from memplan._executor.weights import Pager, page_in, plain_state
+from memplan.errors import BadInput
+
+Fields = dict[str, Any]
+
+
+class _Pass(threading.local):
+    is_open = False
+    tape: Tape | None = None
+
+
+class Executor:
+    def __init__(self, plan: Fields, make_link: Callable[[torch.device], Link] = Link) -> None:
+        self.plan = plan
+        self.link_for = functools.cache(make_link)
+        self.models: dict[str, nn.Module] = {}
+        self._decisions = {
+            each["module"]: Decisions(frozenset(each["recompute"]), frozenset(each["offload"]))
+            for each in plan["segments"]
+        }
+        self._loss_rows = {each["module"]: each["rows"] for each in plan["chunked_losses"]}
+        self._token_rows = {each["module"]: each["rows"] for each in plan["token_chunks"]}
+        self._state: Fields = plan["state"] or {"chunks": []}
+        self._paged_chunks = sum(chunk["weights"] == "host" for chunk in self._state["chunks"])
+        self.loader = Loader(self.link_for, spills=False) if self._paged_chunks else None
+        self._pager: Pager | None = None
+        self._unassigned: list[tuple[Fields, list[torch.Tensor]]] = []
+        self._optimizers: list[weakref.ref[Optimizer]] = []
+        self._updates: dict[int, Updates] = {}
+        self._pass = _Pass()
+        self._undo: list[Callable[[], None]] = []
+
+    def name_for(self, model: nn.Module) -> str | None:
+        """The plan's name for it, if the plan has such a model that is not taken."""
+        signature = structure.signature_of(model)
+        wanted = (each["name"] for each in self.plan["models"] if each["signature"] == signature)
+        return next((name for name in wanted if name not in self.models), None)
+
+    def adopt(self, model: nn.Module, name: str) -> None:
+        self.models[name] = model
+        self._place_weights(model, name)
+        blocks = set(map(id, structure.blocks_of(model)))
+        for path, module in model.named_modules(prefix=name):
+            # A script may call a part of the model rather than the whole.
+            leads_to_blocks = any(id(inner) in blocks for inner in module.modules())
+            if module is model or leads_to_blocks or self.intercepts(path, module):
+                self._undo.append(
+                    intercept_calls(module, functools.partial(self._call, model, module, path, id(module) in blocks))
+                )
+        self._assign_chunks()
+
+    def intercepts(self, path: str, module: nn.Module) -> bool:
+        return path in self._loss_rows or path in self._token_rows
+
+    def watch(self, optimizer: Optimizer) -> None:
+        self._optimizers.append(weakref.ref(optimizer))
+
+    def optimizers(self) -> list[Optimizer]:
+        return [optimizer for each in self._optimizers if (optimizer := each()) is not None]
+
+    def _place_weights(self, model: nn.Module, name: str) -> None:
+        parameters = dict(model.named_parameters(prefix=name))
+        movable = {
+            id(p)
+            for m in model.modules()
+            for p in m.parameters(False)
+            if isinstance(p, Paged) or structure.is_pageable(m, p)
+        }
+        paged: set[int] = set()
+        for chunk in self._state["chunks"]:
+            if not (members := [parameters[each] for each in chunk["parameters"] if each in parameters]):
+                continue
+            self._unassigned.append((chunk, list(members)))
+            if chunk["weights"] == "host" and (weights := [p for p in members if id(p) in movable]):
+                if self._pager is None:
+                    state, link = self._state, self.link_for(weights[0].device)
+                    self._pager = Pager(
+                        link, state["chunk_bytes"], self._paged_chunks, state["slots"], state["prefetch"]
+                    )
+                self._pager.fill(weights)
+                paged.update(map(id, weights))
+        for parameter in parameters.values():
+            if id(parameter) not in paged:
+                page_in(parameter)
+        if paged:
+            self._undo.append(on_state_dict(model, plain_state))
+
+    def _assign_chunks(self) -> None:
+        """An optimizer may be made after the model's first call."""
+        for optimizer in self.optimizers() if self._unassigned else ():
+            groups = {id(p): number for number, group in enumerate(optimizer.param_groups) for p in group["params"]}
+            for chunk, parameters in self._unassigned:
+                members = [
+                    Member(p, optimizer, groups[id(p)]) for p in parameters if id(p) in groups and p.requires_grad
+                ]
+                parameters[:] = [p for p in parameters if id(p) not in groups and p.requires_grad]
+                if members:
+                    link = self.link_for(members[0].parameter.device)
+                    is_oversize = any(member.parameter.nbytes > self._state["chunk_bytes"] for member in members)
+                    self._updates_of(optimizer, link).add(Chunk(link, members, chunk, is_oversize))
+            self._unassigned = [each for each in self._unassigned if each[1]]
+
+    def _updates_of(self, optimizer: Optimizer, link: Link) -> Updates:
+        if id(optimizer) not in self._updates:
+            if not is_separable(optimizer):
+                raise BadInput(f"the plan was made for another optimizer than {type(optimizer).__name__}: plan again")
+            state = self._state
+            self._updates[id(optimizer)] = Updates(
+                link, optimizer, state["update_in_backward"], state["fused"], self._end_step
+            )
+        return self._updates[id(optimizer)]
+
+    def _end_step(self) -> None:
+        if self._pager:
+            self._pager.end_step()
+
+    def check_inputs(self, path: str, args: tuple[Any, ...], kwargs: Fields) -> None:
+        planned = self.plan["inputs"].get(path, {}).get("training" if torch.is_grad_enabled() else "evaluation", {})
+        for key, found in structure.extents_of(args, kwargs).items() if planned else ():
+            if key in planned and any(size > most for size, most in zip(found, planned[key], strict=False)):
+                raise BadInput(
+                    f"the plan was made for inputs up to {planned[key][1:]} ({planned[key][0]} elements), and {path} was "
+                    f"given {found[1:]} as {key}: plan again with the largest batch among the traced steps"
+                )
+
+    def open_tape(self, device: torch.device, persistent: set[int]) -> Tape | None:
+        return PlannedTape(self.link_for(device), persistent, self._decisions) if self._decisions else None
+
+    @contextlib.contextmanager
+    def _outermost(self, model: nn.Module, path: str) -> Iterator[None]:
+        self._assign_chunks()
+        tape = None
+        # Hooks of the script's own, such as a checkpoint's, already decide what is saved.
+        if torch.is_grad_enabled() and not has_saved_tensor_hooks():
+            tensors = [*model.parameters(), *model.buffers()]
+            persistent = {storage_id(tensor) for tensor in tensors if tensor.layout is torch.strided}
+            tape = self.open_tape(
+                next((each.device for each in tensors if each.is_cuda), tensors[0].device), persistent
+            )
+        self._pass.is_open, self._pass.tape = True, tape
+        try:
+            with tape.recording(path) if tape else contextlib.nullcontext():
+                yield
+        finally:
+            self._pass.is_open, self._pass.tape = False, None
+
+    def _call(
+        self,
+        model: nn.Module,
+        module: nn.Module,
+        path: str,
+        is_block: bool,
+        call: Callable[..., Any],
+        /,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        if not self._pass.is_open and not in_backward():
+            self.check_inputs(path, args, kwargs)
+            with self._outermost(model, path):
+                return self.run_module(module, path, call, args, kwargs)
+        if is_block and (tape := self._pass.tape):
+            tape.end_segment(is_last=False)
+            tape.begin_segment(path)
+        return self.run_module(module, path, call, args, kwargs)
+
+    def run_module(
+        self, module: nn.Module, path: str, call: Callable[..., Any], args: tuple[Any, ...], kwargs: Fields
+    ) -> Any:
+        if path in self._token_rows:
+            return in_token_chunks(call, self._token_rows[path], args, kwargs)
+        is_simple = len(args) == 1 and not kwargs and type(args[0]) is torch.Tensor and args[0].dim() > 1
+        if path in self._loss_rows and isinstance(module, nn.Linear) and is_simple and not has_hooks(module):
+            return project_lazily(
+                module, args[0], self._loss_rows[path], self._update_count, functools.partial(self.on_logits, path)
+            )
+        return call(*args, **kwargs)
+
+    def _update_count(self) -> int:
+        return sum(updates.count for updates in self._updates.values())
+
+    def on_logits(self, path: str, computed: bool) -> None:
+        pass
+
+    def remove(self) -> None:
+        while self._undo:
+            self._undo.pop()()
+        for updates in self._updates.values():
+            updates.remove()
+        for model in self.models.values():
+            for parameter in model.parameters():
+                page_in(parameter)
+        if self.loader:
+            self.loader.close()
+        devices = {parameter.device for model in self.models.values() for parameter in model.parameters()}
+        self._updates, self.models, self._pager, self.loader = {}, {}, None, None
+        for device in devices if self.link_for.cache_info().currsize else ():
+            self.link_for(device).close()

@@ -1,0 +1,200 @@
+"""Logits that are not computed unless something other than a cross entropy reads them."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from memplan._executor.chunked_loss import Loss, ProjectedLoss, Transform, transformed
+from memplan._executor.torch_internals import as_plain_tensors, tree_map_only, version, wrapper
+from memplan.errors import Unsupported
+
+_METADATA = {"shape", "dtype", "device", "ndim", "is_cuda", "is_cpu", "is_meta", "layout", "is_sparse", "is_nested", "size", "dim", "numel", "__len__", "is_floating_point", "element_size"}  # fmt: skip
+_RESHAPES = {"view", "reshape", "flatten", "contiguous"}
+_CASTS = {"float", "bfloat16", "half", "double", "to", "type_as"}
+_SCALINGS = {
+    "mul": "mul",
+    "__mul__": "mul",
+    "__rmul__": "mul",
+    "div": "div",
+    "true_divide": "div",
+    "__truediv__": "div",
+}
+_CROSS_ENTROPY = inspect.signature(F.cross_entropy)
+
+
+@dataclasses.dataclass
+class Projection:
+    """One call of the output layer."""
+
+    weight: torch.Tensor
+    bias: torch.Tensor | None
+    rows: int
+    needs_gradients: bool
+    is_current: Callable[[], bool]
+    on_use: Callable[[bool], None]  # with whether the logits had to be computed
+
+
+class LazyLogits(torch.Tensor):
+    """Ops on rows go to the hidden states, and pointwise ones are noted."""
+
+    projection: Projection
+    hidden: torch.Tensor
+    transforms: tuple[Transform, ...]
+    classes_second: bool  # as cross_entropy wants them for more than two dimensions
+    computed: torch.Tensor | None
+
+    @staticmethod
+    def make(
+        projection: Projection,
+        hidden: torch.Tensor,
+        transforms: tuple[Transform, ...] = (),
+        classes_second: bool = False,
+    ) -> LazyLogits:
+        dtype = next((argument for name, argument in reversed(transforms) if name == "to"), hidden.dtype)
+        like = torch.empty(*hidden.shape[:-1], len(projection.weight), dtype=dtype, device="meta")
+        lazy: LazyLogits = wrapper(LazyLogits, like.transpose(1, -1) if classes_second else like, hidden.device)
+        vars(lazy).update(
+            projection=projection, hidden=hidden, transforms=transforms, classes_second=classes_second, computed=None
+        )
+        return lazy
+
+    def compute(self) -> torch.Tensor:
+        projection = self.projection
+        if self.computed is None:
+            if not projection.is_current():
+                raise Unsupported(
+                    "the plan skips the logits, and the weights have been updated since: read the logits before the "
+                    "backward pass, or plan again with a script that reads them within the traced steps"
+                )
+            projection.on_use(True)
+            with (
+                torch.set_grad_enabled(projection.needs_gradients),
+                torch.autocast(self.hidden.device.type, enabled=False),
+            ):
+                logits = F.linear(self.hidden, projection.weight, projection.bias)
+                for transform in self.transforms:
+                    logits = transformed(logits, transform)
+                self.computed = logits.transpose(1, -1) if self.classes_second else logits
+        return self.computed
+
+    def _with_hidden(self, hidden: torch.Tensor) -> LazyLogits:
+        return LazyLogits.make(self.projection, hidden, self.transforms)
+
+    def _then(self, *transform: Any) -> LazyLogits:
+        return LazyLogits.make(self.projection, self.hidden, (*self.transforms, transform), self.classes_second)
+
+    def _cast(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> LazyLogits | None:
+        result = function(torch.empty(0, dtype=self.dtype, device=self.device), *args, **kwargs)
+        if result.device != self.device or not result.is_floating_point():
+            return None
+        return self if result.dtype == self.dtype else self._then("to", result.dtype)
+
+    def _deferred(
+        self, name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> LazyLogits | None:
+        if name in _CASTS:
+            return self._cast(function, args, kwargs)
+        if name in _SCALINGS and not kwargs and type(args[0]) in (int, float) and args[0] != 0:
+            return self._then(_SCALINGS[name], args[0])
+        if name == "tanh" and not kwargs:
+            return self._then("tanh", None)
+        if self.classes_second:
+            return self if name == "contiguous" else None
+        if name in _RESHAPES:
+            shape = function(torch.empty(self.shape, device="meta"), *args, **kwargs)
+            keeps_rows = (
+                shape.dim() > 0 and shape.shape[-1] == self.shape[-1] and shape.dtype == torch.get_default_dtype()
+            )
+            return (
+                self._with_hidden(self.hidden.reshape(*shape.shape[:-1], self.hidden.shape[-1])) if keeps_rows else None
+            )
+        if name == "__getitem__" and _spares_last_dimension(args[0], self.dim()):
+            return self._with_hidden(self.hidden[args[0]])
+        if name in ("transpose", "permute") and self.dim() == 3:
+            swapped = function(torch.empty(2, 3, 4, device="meta"), *args, **kwargs).shape == (2, 4, 3)
+            return LazyLogits.make(self.projection, self.hidden, self.transforms, True) if swapped else None
+        return None
+
+    def _cross_entropy(self, given: dict[str, Any]) -> torch.Tensor | None:
+        target, weights, projection = given["target"], given["weight"], self.projection
+        is_usual = (
+            given["size_average"] is None and given["reduce"] is None and given["reduction"] in ("mean", "sum", "none")
+        )
+        fits = (
+            (self.dim() == 2 or self.classes_second) and target.shape == self.hidden.shape[:-1] and target.numel() > 0
+        )
+        if not (is_usual and fits and target.dtype == torch.long and projection.is_current()):
+            return None
+        projection.on_use(False)
+        loss = Loss(
+            projection.rows,
+            self.transforms,
+            weights,
+            given["ignore_index"],
+            given["reduction"],
+            given["label_smoothing"],
+        )
+        operands = self.hidden.flatten(0, -2), projection.weight, projection.bias, target.flatten()
+        with torch.set_grad_enabled(projection.needs_gradients and torch.is_grad_enabled()):
+            result: torch.Tensor = ProjectedLoss.apply(loss, torch.is_grad_enabled(), *operands)
+        result = result if torch.is_autocast_enabled(self.device.type) else result.to(self.dtype)
+        return result.view(target.shape) if given["reduction"] == "none" else result
+
+    @classmethod
+    def __torch_function__(cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(function, "__name__", "")
+        if name == "__get__":
+            name = function.__self__.__name__  # type: ignore[attr-defined]
+        first = args[0] if args else kwargs.get("input")
+        if isinstance(first, LazyLogits):
+            if name in _METADATA:
+                with as_plain_tensors():
+                    return function(*args, **kwargs)
+            result = None
+            if first.computed is None and function is F.cross_entropy:
+                given = _CROSS_ENTROPY.bind(*args, **kwargs)
+                given.apply_defaults()
+                result = first._cross_entropy(given.arguments)
+            elif first.computed is None and args and torch.is_grad_enabled() >= first.projection.needs_gradients:
+                result = first._deferred(name, function, args[1:], kwargs)
+            if result is not None:
+                return result
+        args, kwargs = tree_map_only(LazyLogits, LazyLogits.compute, (args, kwargs))
+        return function(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        raise Unsupported(
+            f"the plan skips the logits, and {op} reached them from outside Python: plan again with --exact"
+        )
+
+
+def _spares_last_dimension(index: Any, rank: int) -> bool:
+    parts = index if isinstance(index, tuple) else (index,)
+    if not all(part is Ellipsis or isinstance(part, slice | int | torch.Tensor) for part in parts):
+        return False
+    if isinstance(parts[-1], slice) and parts[-1] == slice(None):
+        return True
+    used = sum(part.dim() if isinstance(part, torch.Tensor) and part.dtype == torch.bool else 1 for part in parts)
+    return used < rank and not any(part is Ellipsis for part in parts)
+
+
+def project_lazily(
+    layer: Any, hidden: torch.Tensor, rows: int, updates: Callable[[], int], on_use: Callable[[bool], None]
+) -> LazyLogits:
+    weight, bias, kind = layer.weight, layer.bias, hidden.device.type
+    if torch.is_autocast_enabled(kind) and weight.dtype != torch.float64:
+        dtype = torch.get_autocast_dtype(kind)
+        hidden, weight, bias = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
+    then = version(weight), updates()
+    is_a_copy = weight is not layer.weight
+    projection = Projection(
+        weight, bias, rows, torch.is_grad_enabled(), lambda: is_a_copy or then == (version(weight), updates()), on_use
+    )
+    return LazyLogits.make(projection, hidden)

@@ -1,0 +1,120 @@
+"""Copies between the device and the host, on streams of their own."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+
+from memplan import runtime
+
+
+@dataclasses.dataclass(frozen=True)
+class Span:
+    """Bytes on the device, with what keeps them alive."""
+
+    owner: object
+    address: int
+    size: int
+
+    @staticmethod
+    def of(dense: torch.Tensor | torch.UntypedStorage) -> Span:
+        size = dense.nbytes if isinstance(dense, torch.Tensor) else dense.nbytes()
+        return Span(dense, dense.data_ptr(), size)
+
+
+class Host:
+    """Bytes on the host."""
+
+    def __init__(self, array: runtime.DeviceView | None, size: int) -> None:
+        self.array, self.size = array, size
+
+    def tensor(self) -> torch.Tensor:
+        """Waits for the copies that touch it."""
+        if self.array is None:
+            return torch.empty(self.size, dtype=torch.uint8, device="cpu")
+        return torch.from_numpy(np.from_dlpack(self.array))
+
+
+class Transfer:
+    """A copy on its way. Its device memory stays allocated until the streams that could reuse it wait for the copy.
+
+    That takes the place of record_stream, whose effect on memory depends on timing.
+    """
+
+    def __init__(self, span: Span, done: runtime.Event | None, streams: Iterable[runtime.Stream]) -> None:
+        self._span: Span | None = span
+        self.done = done
+        self._streams = list(streams)
+
+    def finish(self) -> None:
+        if self._span and self.done:
+            for stream in self._streams:
+                stream.wait(self.done)
+            if not self._streams:
+                self.done.synchronize()
+        self._span = None
+
+    __del__ = finish
+
+
+class Link:
+    """For a model on the CPU, the emulated device does the copies, and the calling thread stands for a stream."""
+
+    is_traced = False
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._place = runtime.Device(f"cuda:{device.index}" if device.type == "cuda" else "emulated")
+        self.inward, self.outward = runtime.Stream(self._place), runtime.Stream(self._place)
+        self._buffers = runtime.BufferManager(self.outward)
+
+    def current(self) -> int:
+        return torch.cuda.current_stream(self.device).cuda_stream if self.device.type == "cuda" else 0
+
+    def stream(self, handle: int) -> runtime.Stream:
+        return runtime.Stream.view(handle, self._place)
+
+    def _streams(self, handles: Iterable[int]) -> list[runtime.Stream]:
+        return [self.stream(handle) for handle in handles] if self.device.type == "cuda" else []
+
+    def view(self, span: Span) -> runtime.DeviceView:
+        return runtime.DeviceView(span.address, span.size, "uint8", self._place)
+
+    def host(self, size: int, pinned: bool = True) -> Host:
+        return Host(self._buffers.allocate(size, "uint8", "pinned_pool" if pinned else "cpu"), size)
+
+    def _after(self, stream: runtime.Stream, handles: Iterable[int] | None) -> list[runtime.Stream]:
+        streams = self._streams([self.current()] if handles is None else handles)
+        for each in streams:
+            stream.wait(each.record())
+        return streams
+
+    def send(self, span: Span, host: Host, streams: Iterable[int] | None = None) -> Transfer:
+        """After the work on `streams`, which by default is the current one."""
+        waiting = self._after(self.outward, streams)
+        self.view(span).copy_to(host.array, self.outward)
+        return Transfer(span, self.outward.record(), waiting)
+
+    def fetch(self, host: Host, span: Span, streams: Iterable[int] | None = None, at_once: bool = False) -> Transfer:
+        """With `at_once`, the caller knows that no queued work uses the span."""
+        waiting = self._streams(streams or ()) if at_once else self._after(self.inward, streams)
+        self.view(span).copy_from(host.array, self.inward)
+        return Transfer(span, self.inward.record(), waiting)
+
+    def wait(self, done: runtime.Event | None) -> None:
+        """Makes the current stream wait."""
+        Transfer(Span(None, 0, 0), done, self._streams([self.current()])).finish()
+
+    def chunk_store(self, size: int, chunks: int, slots: torch.Tensor) -> runtime.ChunkStore | None:
+        return runtime.ChunkStore(size, chunks, self.view(Span.of(slots)))
+
+    def synchronize(self) -> None:
+        self.inward.synchronize()
+        self.outward.synchronize()
+
+    def close(self) -> None:
+        self.synchronize()
+        self._buffers.trim_pinned_pool()

@@ -1,0 +1,72 @@
+"""Runs the user's own optimizer on a few parameters at a time."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from typing import Any
+
+import torch
+
+from memplan._executor.torch_internals import unhooked_step
+
+_SEPARABLE = ("Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax", "ASGD", "Muon", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD")  # fmt: skip
+
+
+def is_separable(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether each parameter's update is known to depend on that parameter alone."""
+    kind = type(optimizer)
+    known = kind.__name__ in _SEPARABLE and kind.__module__.startswith(("torch.optim", "transformers.optimization"))
+    return known and not any(group.get("differentiable") or group.get("capturable") for group in optimizer.param_groups)
+
+
+def can_fuse(optimizer: torch.optim.Optimizer) -> bool:
+    """Not where the user has chosen how it runs."""
+    unset = all(group.get("fused") is None and group.get("foreach") is None for group in optimizer.param_groups)
+    real = all(p.is_floating_point() for group in optimizer.param_groups for p in group["params"])
+    return isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW) and unset and real
+
+
+def settings_of(group: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key != "params"}
+
+
+@dataclasses.dataclass
+class Update:
+    """Plain tensors, all on one device, in place of a parameter's own."""
+
+    group: int
+    weight: torch.Tensor
+    gradient: torch.Tensor
+    state: dict[str, Any]
+
+
+class PartialStep:
+    """The optimizer's settings as they are now, to run later or on another thread."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, fuse: bool) -> None:
+        self._optimizer = object.__new__(type(optimizer))
+        vars(self._optimizer).update({name: value for name, value in vars(optimizer).items() if name != "step"})
+        self._groups = [settings_of(group) | ({"fused": True} if fuse else {}) for group in optimizer.param_groups]
+
+    def run(self, updates: list[Update]) -> None:
+        optimizer, device = self._optimizer, updates[0].weight.device
+        groups = [group | {"params": []} for group in self._groups]
+        optimizer.state = collections.defaultdict(dict)
+        for update in updates:
+            update.weight.grad = update.gradient
+            groups[update.group]["params"].append(update.weight)
+            optimizer.state[update.weight] = update.state
+            if groups[update.group].get("fused") and "step" in update.state:
+                update.state["step"] = update.state["step"].to(device, torch.float32)
+        # A GradScaler leaves these on a fused optimizer.
+        for name in ("grad_scale", "found_inf"):
+            if isinstance(value := getattr(optimizer, name, None), torch.Tensor):
+                setattr(optimizer, name, value.to(device))
+        optimizer.param_groups = [group for group in groups if group["params"]]
+        try:
+            unhooked_step(optimizer)
+        finally:
+            for update in updates:
+                update.weight.grad = None
+            optimizer.param_groups, optimizer.state = [], collections.defaultdict(dict)

@@ -1,0 +1,73 @@
+"""What the executor needs to know of a model, from its module tree alone."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from memplan._executor.torch_internals import is_dense, keystr, tree_flatten_with_path
+
+_SMALLEST_PAGED_BYTES = 64 << 10
+_CONTAINERS = (nn.ModuleList, nn.Sequential)
+# For each tensor among a call's arguments: its most elements, then its largest size in each dimension.
+Extents = dict[str, list[int]]
+
+
+def _weights(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters() if parameter.dim() > 1)
+
+
+def _is_composite(module: nn.Module) -> bool:
+    return any(map(_weights, module.children()))
+
+
+def _repeats(module: nn.Module) -> bool:
+    kinds = [type(child) for child in module.children() if _is_composite(child)]
+    return isinstance(module, _CONTAINERS) and len(kinds) > len(set(kinds))
+
+
+def blocks_of(module: nn.Module, is_root: bool = True) -> Iterator[nn.Module]:
+    """The modules at which a new segment starts: a model's repeated layers, and what stands beside them."""
+    children = [child for child in module.children() if _weights(child)]
+    in_container = isinstance(module, _CONTAINERS)
+    # Stages differ in width and hold the layers. Layers are mostly alike, and may hold experts.
+    are_stages = len(set(map(_weights, children))) == len(children)
+    for position, child in enumerate(children):
+        if not _is_composite(child):
+            if (in_container and position % 2 == 0) or (is_root and not in_container):
+                yield child
+            continue
+        holds_layers = any(map(_repeats, child.modules())) and (are_stages or not in_container)
+        is_flat = isinstance(child, nn.ModuleList | nn.ModuleDict) or (
+            isinstance(child, nn.Sequential) and len(child) > 8
+        )
+        yield from blocks_of(child, False) if holds_layers or is_flat else [child]
+
+
+def signature_of(model: nn.Module) -> str:
+    described = [(name, tuple(p.shape), str(p.dtype), p.requires_grad) for name, p in model.named_parameters()]
+    return hashlib.sha256(repr(described).encode()).hexdigest()[:16]
+
+
+def is_pageable(module: nn.Module, parameter: torch.Tensor) -> bool:
+    """cuDNN's RNNs keep their weights in one buffer, by address."""
+    large = parameter.dim() > 1 and parameter.nbytes >= _SMALLEST_PAGED_BYTES
+    return type(parameter) is nn.Parameter and large and is_dense(parameter) and not isinstance(module, nn.RNNBase)
+
+
+def output_projection_of(model: nn.Module) -> nn.Module | None:
+    """A last linear layer that is far wider than its input."""
+    linears = [module for module in model.modules() if isinstance(module, nn.Linear)]
+    widest = max(reversed(linears), key=lambda linear: linear.out_features, default=None)
+    if widest is None or type(widest).forward is not nn.Linear.forward or widest.out_features < 2 * widest.in_features:
+        return None
+    return widest if sum(linear.out_features == widest.out_features for linear in linears) <= 2 else None
+
+
+def extents_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Extents:
+    leaves = tree_flatten_with_path({**dict(enumerate(args)), **kwargs})[0]
+    return {keystr(path): [leaf.numel(), *leaf.shape] for path, leaf in leaves if isinstance(leaf, torch.Tensor)}

@@ -1,0 +1,146 @@
+"""The executor's uses of torch's private names. Check this file at each torch release."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch._prims_common import is_non_overlapping_and_dense_or_false as is_dense
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils import _foreach_utils
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves, tree_map_only
+
+__all__ = [
+    "StorageWeakRef",
+    "TorchDispatchMode",
+    "is_dense",
+    "keystr",
+    "tree_flatten_with_path",
+    "tree_leaves",
+    "tree_map_only",
+]
+
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+as_plain_tensors = torch._C.DisableTorchFunctionSubclass
+_IN_PLACE_OR_VIEW = torch._C.DispatchKey.ADInplaceOrView
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return torch._C._storage_address(tensor)
+
+
+def version(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
+def alias(tensor: torch.Tensor) -> torch.Tensor:
+    """Outside the graph, but with the same version counter, also when called from a dispatch mode."""
+    with torch._C._SetExcludeDispatchKeyGuard(_IN_PLACE_OR_VIEW, False):
+        return tensor.detach()
+
+
+def view_of(
+    storage: torch.UntypedStorage, dtype: torch.dtype, offset: int, sizes: Sequence[int], strides: Sequence[int]
+) -> torch.Tensor:
+    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, sizes, strides)
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """No dispatch mode, autocast or autograd sees what runs inside."""
+    with _disable_current_modes(), torch._C._DisableAutocast(), torch.no_grad():
+        yield
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def has_saved_tensor_hooks() -> bool:
+    return (
+        torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+        or not torch._C._autograd._saved_tensors_hooks_is_enabled()
+    )
+
+
+@functools.cache
+def written_arguments(op: Any) -> tuple[tuple[int, str], ...]:
+    return tuple(
+        (i, each.name) for i, each in enumerate(op._schema.arguments) if each.alias_info and each.alias_info.is_write
+    )
+
+
+def written_tensors(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    written = [args[i] if i < len(args) else kwargs.get(name) for i, name in written_arguments(op)]
+    return [tensor for tensor in tree_leaves(written) if isinstance(tensor, torch.Tensor)] if written else []
+
+
+def wrapper(cls: type, like: torch.Tensor, device: torch.device) -> Any:
+    """A tensor with the same metadata and no memory."""
+    return torch.Tensor._make_wrapper_subclass(
+        cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
+    )
+
+
+def allow_foreach(cls: type) -> None:
+    """So that clipping takes the same kernels as for plain tensors."""
+    _foreach_utils._foreach_supported_types.append(cls)
+
+
+def become(parameter: torch.Tensor, other: torch.Tensor) -> None:
+    """Changes what a parameter is, under everything that refers to it. `other` is used up."""
+    gradient, is_plain = parameter.grad, type(other) is torch.Tensor
+    torch._C._swap_tensor_impl(parameter, other.requires_grad_(parameter.requires_grad))
+    parameter.__class__ = nn.Parameter if is_plain else type(other)
+    vars(parameter).update(vars(other), _is_param=True)
+    if is_plain:
+        del vars(parameter)["_is_param"], vars(parameter)["place"]
+    parameter.grad = gradient
+
+
+def intercept_calls(module: nn.Module, interceptor: Callable[..., Any]) -> Callable[[], None]:
+    """`interceptor` gets the module's own call first. Unlike a hook, it is left out of copies and pickles."""
+    compiled = module._compiled_call_impl
+    module._compiled_call_impl = functools.partial(interceptor, compiled or module._call_impl)
+    return lambda: setattr(module, "_compiled_call_impl", compiled)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
+
+
+def has_gradient_hooks(parameter: torch.Tensor) -> bool:
+    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks)
+
+
+def unhooked_step(optimizer: torch.optim.Optimizer) -> None:
+    step: Any = type(optimizer).step
+    (step.__wrapped__ if getattr(step, "hooked", False) else step)(optimizer)
+
+
+def on_state_dict(module: nn.Module, hook: Callable[..., None]) -> Callable[[], None]:
+    return module._register_state_dict_hook(hook).remove  # type: ignore[no-any-return]
+
+
+def wrap_moves(wrapper: Callable[..., Any]) -> Callable[[], None]:
+    """Around the method behind .to(), .cuda() and .half()."""
+    original = nn.Module._apply
+    nn.Module._apply = lambda module, *args, **kwargs: wrapper(original, module, *args, **kwargs)  # type: ignore[assignment, method-assign]
+    return lambda: setattr(nn.Module, "_apply", original)
+
+
+def set_allocator(settings: str) -> None:
+    torch._C._accelerator_setAllocatorSettings(settings)
+
+
+def when_cuda_starts(action: Callable[[], object]) -> None:
+    torch.cuda._lazy_call(action)

@@ -1,0 +1,123 @@
+"""Weights that live on the host, packed into the chunks of a chunk store."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, MutableMapping, Sequence
+from typing import Any
+
+import torch
+
+from memplan import runtime
+from memplan._executor.link import Host, Link, Span
+from memplan._executor.paged import LooseHome, Paged, Place
+from memplan._executor.torch_internals import become, unobserved
+from memplan.errors import BadInput
+
+_ALIGNMENT = 512
+_LONGEST_ORDER = 20_000
+
+
+def page_out(parameter: torch.Tensor, link: Link) -> None:
+    """To ordinary host memory of its own."""
+    with unobserved():
+        host = link.host(parameter.nbytes, pinned=False)
+        link.send(Span.of(parameter), host).finish()
+        become(parameter, Paged.over(Place(LooseHome(link, host), 0, host.size), parameter))
+
+
+def page_in(parameter: torch.Tensor) -> None:
+    if isinstance(parameter, Paged):
+        with unobserved():
+            become(parameter, parameter.detach().clone())
+
+
+def plain_state(_: object, state: MutableMapping[str, Any], *__: object) -> None:
+    """A hook that gives state_dict ordinary CPU tensors. Tied weights stay tied."""
+    copies: dict[int, torch.Tensor] = {}
+    for key, value in state.items():
+        if isinstance(value, Paged):
+            if id(value.place) not in copies:
+                copies[id(value.place)] = value.to_host()
+            state[key] = copies[id(value.place)]
+
+
+class ChunkHome:
+    def __init__(self, pager: Pager, number: int) -> None:
+        self.link, self._pager, self._number = pager.link, pager, number
+
+    @contextlib.contextmanager
+    def on_device(self, modifies: bool) -> Iterator[tuple[torch.Tensor, int]]:
+        pager, store = self._pager, self._pager.store
+        if store is None:
+            yield pager.slots, 0
+            return
+        stream = self.link.stream(self.link.current())
+        try:
+            offset = store.acquire(self._number, stream).ptr - pager.slots.data_ptr()
+        except runtime.OutOfMemory:
+            # One op uses more chunks than there are slots.
+            with LooseHome(self.link, self._host()).on_device(modifies) as visit:
+                yield visit
+            return
+        pager.note_use(self._number)
+        try:
+            self.link.wait(stream.record())
+            yield pager.slots, offset
+        finally:
+            store.release(self._number, stream, modifies)
+
+    def _host(self) -> Host:
+        store = self._pager.store
+        return Host(store and store.on_host(self._number), self._pager.chunk_bytes)
+
+    def on_host(self) -> torch.Tensor:
+        return self._host().tensor()
+
+    def forget_copy(self) -> None:
+        """After a write on the host, during which a prefetch may have started."""
+        if self._pager.store:
+            self._pager.store.evict(self._number)
+
+
+class Pager:
+    def __init__(self, link: Link, chunk_bytes: int, chunks: int, slots: int, prefetch: int) -> None:
+        self.link, self.chunk_bytes, self._prefetch = link, chunk_bytes, prefetch
+        self.slots = torch.empty(min(slots, chunks) * chunk_bytes, dtype=torch.uint8, device=link.device)
+        link.synchronize()
+        if link.device.type == "cuda":
+            torch.cuda.synchronize(link.device)
+        self.store = link.chunk_store(chunk_bytes, chunks, self.slots)
+        self._filled = 0
+        self._used = [*range(chunks), *range(chunks - 2, 0, -1)]
+        self._order: list[int] = []
+        self.end_step()
+
+    def fill(self, parameters: Sequence[torch.Tensor]) -> None:
+        home, offset = ChunkHome(self, self._filled), 0
+        self._filled += 1
+        for parameter in parameters:
+            if offset + parameter.nbytes > self.chunk_bytes:
+                raise BadInput("a chunk of the plan does not hold its parameters")
+            with unobserved():
+                paged = Paged.over(Place(home, offset, parameter.nbytes), parameter)
+                if not self.link.is_traced:
+                    source = (
+                        parameter.within(parameter.place.home.on_host()) if isinstance(parameter, Paged) else parameter
+                    )
+                    paged.within(home.on_host()).copy_(source)
+                become(parameter, paged)
+            offset += -(-parameter.nbytes // _ALIGNMENT) * _ALIGNMENT
+
+    def note_use(self, chunk: int) -> None:
+        if self._used[-1:] != [chunk] and len(self._used) < _LONGEST_ORDER:
+            self._used.append(chunk)
+
+    def end_step(self) -> None:
+        """The next step is taken to use its chunks as this one did."""
+        used, self._used = self._used, []
+        if len(used) > 1 and used[0] == used[-1]:
+            used.pop()
+        if self.store and used and used != self._order:
+            self.store.set_order(used, self._prefetch)
+            self._order = used

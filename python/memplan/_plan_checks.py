@@ -1,0 +1,108 @@
+"""Checks a plan: its form, and that it is sound for the program. Nothing here is shared with the search."""
+
+from __future__ import annotations
+
+import collections
+from typing import Any
+
+from memplan import _core
+from memplan._plan_fields import FORMAT, Fields
+from memplan.errors import BadInput, MemplanError
+
+_PLACE = ("gpu", "host")
+_ROWS = [{"module": str, "rows": range(1, 1 << 40)}]
+_SIZE = range(1 << 60)
+_NUMBER = (int, float)
+_CHUNK = {"weights": _PLACE, "gradients": _PLACE, "state": _PLACE, "update": ("gpu", "cpu"), "parameters": [str]}
+_STATE = {"update_in_backward": bool, "fused": bool, "chunk_bytes": range(512, 1 << 44, 512), "slots": range(1 << 16), "prefetch": range(1 << 16), "chunks": [_CHUNK]}  # fmt: skip
+# A tuple lists alternatives, and {str: ...} is a table with any keys.
+_FORM = {
+    "gpu": str,
+    "budget": (None, _SIZE),
+    "cap": (None, range(1, 1 << 60)),
+    "allocator": str,
+    "predicted": {str: _NUMBER},
+    "unplanned": {str: _NUMBER},
+    "measures": [{"what": str, "saves": int, "seconds": _NUMBER}],
+    "curve": [{"peak_reserved": int, "seconds_per_step": _NUMBER}],
+    "assumptions": [str],
+    "models": [{"name": str, "signature": str}],
+    "inputs": {str: {str: {str: [_SIZE]}}},
+    "chunked_losses": _ROWS,
+    "token_chunks": _ROWS,
+    "segments": [{"module": str, "recompute": [str], "offload": [str]}],
+    "state": (None, _STATE),
+}
+
+
+def _fault(value: Any, form: Any, path: str) -> str | None:
+    """The path of the first part that does not have the form."""
+    if isinstance(form, tuple):
+        faults = [_fault(value, each, path) for each in form]
+        return None if None in faults else faults[-1]
+    if isinstance(form, dict) and isinstance(value, dict):
+        forms = dict.fromkeys(value, form[str]) if str in form else form
+        return next(
+            filter(None, (_fault(value.get(key, ...), each, f"{path}.{key}") for key, each in forms.items())), None
+        )
+    if isinstance(form, list) and isinstance(value, list):
+        return next(filter(None, (_fault(item, form[0], f"{path}[{i}]") for i, item in enumerate(value))), None)
+    if isinstance(form, range):
+        return None if type(value) is int and value in form else path
+    matches = (
+        type(value) is form if isinstance(form, type) else value is form or (isinstance(form, str) and value == form)
+    )
+    return None if matches and (not isinstance(value, int | float) or abs(value) < 1e19) else path
+
+
+def check_form(plan: Any) -> None:
+    if not isinstance(plan, dict) or "format" not in plan or "segments" not in plan:
+        raise BadInput("it is not a memplan plan")
+    if plan["format"] != FORMAT:
+        raise BadInput("it has a format that this release does not know: upgrade memplan")
+    if fault := _fault(plan, _FORM, "plan"):
+        raise BadInput(f"{fault[:200]!a} is missing or has an impossible value")
+    _core.check_allocator(ascii(plan["allocator"])[1:-1])
+    if state := plan["state"]:
+        counts = collections.Counter(name for chunk in state["chunks"] for name in chunk["parameters"])
+        if twice := [name for name, count in counts.items() if count > 1]:
+            raise BadInput(f"the parameter {twice[0]!r} is in two chunks")
+        if state["slots"] < 2 and any(chunk["weights"] == "host" for chunk in state["chunks"]):
+            raise BadInput("weights on the host need two slots or more")
+
+
+def _segment_faults(segment: Fields, runs: list[list[Any]]) -> list[str]:
+    repeatable = {key for run in runs for key, _, _, can_repeat, *_ in run[5] if can_repeat}
+    activations = {key for run in runs for key, allocation, *_ in run[6] if allocation >= 0}
+    faults = [f"{key} cannot be recomputed" for key in segment["recompute"] if key not in repeatable]
+    return faults + [f"{key} is no activation" for key in segment["offload"] if key not in activations]
+
+
+def check_against_survey(plan: Fields, survey: Fields, leaves_gradients_alone: bool) -> None:
+    check_form(plan)
+    runs = collections.defaultdict(list)
+    for run in survey["runs"]:
+        runs[run[0]].append(run)
+    faults = [
+        f"{each['module']}: {fault}"
+        for each in plan["segments"]
+        for fault in _segment_faults(each, runs[each["module"]])
+    ]
+    if state := plan["state"]:
+        separable, steady = survey["optimizers"][:2]
+        paged_bytes = {
+            name: -(-size // 512) * 512 * pageable for name, _, _, size, _, pageable, *_ in survey["parameters"]
+        }
+        if not separable:
+            faults.append("the optimizer cannot be stepped in parts")
+        if state["update_in_backward"] and not (steady and leaves_gradients_alone):
+            faults.append("the script needs its gradients after the backward pass")
+        if {name for chunk in state["chunks"] for name in chunk["parameters"]} != paged_bytes.keys():
+            faults.append("the chunks do not hold exactly the model's parameters")
+        elif any(
+            c["weights"] == "host" and sum(map(paged_bytes.__getitem__, c["parameters"])) > state["chunk_bytes"]
+            for c in state["chunks"]
+        ):
+            faults.append("a chunk is larger than a slot")
+    if faults:
+        raise MemplanError(f"the plan is not sound: {'; '.join(faults[:5])}")

@@ -1,0 +1,199 @@
+"""Searches for a plan, and confirms it by tracing the real executor."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Callable
+from typing import Any
+
+from memplan import _core
+from memplan._plan import Plan
+from memplan._plan_checks import check_against_survey
+from memplan._plan_fields import Fields, blank_plan, curve_point, measures_of, with_solution
+from memplan._predict import scenario_for
+from memplan._settings import Settings
+from memplan._sizes import format_size, parse_size
+from memplan._trace_script import Traced
+from memplan.errors import DoesNotFit
+
+_EXPANDABLE = "expandable_segments:True"
+# Expandable segments can pass their cap by one page.
+_PAGE = 20 << 20
+_FINALISTS = 6
+_CURVE_POINTS = 6
+_HARMLESS_RETRIES = 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    device: int
+    host: int
+    assumptions: list[str]
+
+    @staticmethod
+    def parse(settings: Settings, host_budget: str | int | None) -> Limits:
+        gpu, here = settings.gpu, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        device = min(settings.budget or gpu.total_memory, gpu.total_memory - gpu.context - gpu.context_margin)
+        if host_budget is not None:
+            return Limits(device, parse_size(host_budget, here), [])
+        note = "No host budget was given, so the host is taken to have room for what the plan puts there."
+        return Limits(device, 1 << 50, [note])
+
+
+@dataclasses.dataclass
+class _Finalist:
+    fields: Fields
+    predicted: Fields  # by _core.predict
+    traced: Traced
+    unlimited: int  # what it would reserve with no cap
+
+    @property
+    def fits(self) -> bool:
+        return bool(self.predicted["verdict"] == "fits")
+
+
+class _Planning:
+    def __init__(
+        self, plain: Traced, trace: Callable[..., Traced], settings: Settings, limits: Limits, exact: bool
+    ) -> None:
+        self._plain, self._trace, self._settings, self._limits, self._exact = plain, trace, settings, limits, exact
+        self._notes = [*settings.assumptions, *plain.trace.assumptions]
+        self._own_allocator = plain.trace.properties["allocator"]
+        self._allocator = _EXPANDABLE if settings.allocator is None else settings.allocator
+        if settings.allocator is None and _EXPANDABLE in self._own_allocator:
+            self._allocator = self._own_allocator
+
+    def _judge(self, fields: Fields, traced: Traced) -> _Finalist:
+        gpu, allocator = self._settings.gpu, fields["allocator"]
+        unlimited = _core.replay(traced.trace, _core.Scenario(allocator, 1 << 58, 0, 0, None))["reserved"]
+        return _Finalist(
+            fields, _core.predict(traced.trace, scenario_for(gpu, allocator, fields["cap"])), traced, unlimited
+        )
+
+    def _blank(self, survey: Fields, allocator: str) -> Fields:
+        cap = self._limits.device - (_PAGE if _EXPANDABLE in allocator else 0)
+        return blank_plan(self._settings, survey, allocator, max(1, cap))
+
+    def _survey(self, wishes: Fields) -> tuple[Traced, Fields]:
+        traced = self._trace(survey=wishes)
+        assert traced.survey is not None
+        if traced.survey["reads_logits"]:
+            self._notes.append(
+                "The script reads the logits, or uses them in a loss other than cross_entropy, so they are computed whole."
+            )
+            wishes["logit_bytes"] = 0
+            return self._survey(wishes)
+        return traced, traced.survey
+
+    def _finish(self, best: _Finalist, solution: Fields | None, search: _core.Planner | None) -> tuple[Plan, Traced]:
+        fields, peaks = best.fields, best.predicted["peaks"]
+        before = _core.replay(self._plain.trace, _core.Scenario(self._own_allocator, 1 << 58, 0, 0, None))
+        seconds = _core.seconds_per_step(self._plain.trace)
+        fields["predicted"] = {
+            "peak_allocated": peaks["allocated"],
+            "peak_reserved": peaks["reserved"],
+            "host_bytes": solution["host_bytes"] if solution else 0,
+            "seconds_per_step": solution["seconds"] if solution else seconds,
+        }
+        fields["unplanned"] = {"peak_reserved": before["reserved"], "seconds_per_step": seconds}
+        changed = _core.replay(self._plain.trace, _core.Scenario(fields["allocator"], 1 << 58, 0, 0, None))
+        saving = before["reserved"] - changed["reserved"] if fields["allocator"] != self._own_allocator else None
+        fields["measures"] = measures_of(fields, saving, before["allocated"], solution, search and search.untouched())
+        if search and solution:
+            overhead, low, high = (
+                peaks["reserved"] - solution["peak"],
+                search.leanest(self._limits.host)["peak"],
+                search.untouched()["peak"],
+            )
+            budgets = [int(low * (high / low) ** (i / (_CURVE_POINTS - 1))) + 1 for i in range(_CURVE_POINTS)]
+            found = [search.fastest(budget, self._limits.host, effort=150) for budget in budgets]
+            fields["curve"] = [curve_point(each, overhead) for each in found if each]
+            self._notes += self._limits.assumptions if solution["host_bytes"] else []
+        fields["assumptions"] = self._notes
+        return Plan(fields), best.traced
+
+    def _confirm(
+        self, blank: Fields, survey: Fields, search: _core.Planner
+    ) -> tuple[_Finalist, Fields] | _Finalist | None:
+        """The search counts live bytes. Each trace shows what the allocator adds, and the next search allows for it."""
+        cap, host = blank["cap"], self._limits.host
+        target, best, last, tried = cap - cap // 60, None, None, []
+        for round_ in range(_FINALISTS):
+            solution = search.fastest(target, host) or search.leanest(host)
+            fields = with_solution(blank, solution)
+            if fields in tried or (solution["peak"] > cap * 1.15 and not best):
+                break
+            tried.append(fields)
+            check_against_survey(fields, survey, search.leaves_gradients_alone)
+            last = self._judge(dict(fields), self._trace(plan=fields))
+            is_calm = last.fits and last.predicted["peaks"]["retries"] <= _HARMLESS_RETRIES
+            if last.fits and (best is None or (is_calm, -solution["seconds"]) > best[2]):
+                best = last, solution, (is_calm, -solution["seconds"])
+            if is_calm:
+                target = min(target, solution["peak"]) + cap - last.unlimited - cap // 200
+                better = search.fastest(target, host, effort=500) if round_ == 0 else None
+                if not better or better["seconds"] > 0.985 * solution["seconds"]:
+                    break
+            elif best and best[2][0]:
+                break
+            else:
+                over = (
+                    last.unlimited if last.fits else min(last.unlimited, last.predicted["needed"] + cap // 50)
+                ) - cap
+                target = min(target, solution["peak"]) - max(over, 0) - cap // 200 * 2**round_
+        return best[:2] if best else last
+
+    def run(self) -> tuple[Plan, Traced]:
+        wishes: Fields = {
+            "logit_bytes": 0 if self._exact else min(self._limits.device // 32, 1 << 30),
+            "token_chunks": [],
+        }
+        traced, survey = self._survey(wishes)
+        for allocator in dict.fromkeys((self._own_allocator, self._allocator)):
+            blank = self._blank(survey, allocator) | {"chunked_losses": []}
+            as_it_is = self._judge(blank, self._plain)
+            if as_it_is.fits and (
+                as_it_is.predicted["peaks"]["retries"] <= _HARMLESS_RETRIES or allocator == self._allocator
+            ):
+                return self._finish(as_it_is, None, None)
+        if not survey["optimizers"][0]:
+            self._notes.append(
+                "The optimizer is not one that can be stepped in parts, so the model's state stays on the GPU."
+            )
+        while True:
+            search = _core.Planner(traced.trace, survey, self._settings.gpu, self._exact)
+            blank = self._blank(survey, self._allocator) | {"token_chunks": wishes["token_chunks"]}
+            outcome = self._confirm(blank, survey, search)
+            if isinstance(outcome, tuple):
+                return self._finish(*outcome, search)
+            if self._exact or wishes["token_chunks"] or not survey["token_wise"]:
+                raise self._floor(blank, search)
+            room = self._limits.device // 64
+            wishes["token_chunks"] = [
+                {"module": path, "rows": max(64, room // widest // 64 * 64)}
+                for path, widest in survey["token_wise"].items()
+            ]
+            traced, survey = self._survey(wishes)
+
+    def _floor(self, blank: Fields, search: _core.Planner) -> DoesNotFit:
+        fields = with_solution(blank, search.leanest(self._limits.host))
+        traced = self._trace(plan=fields)
+        predicted: dict[str, Any] = self._judge(fields, traced).predicted
+        site = traced.trace.site(predicted["peak"]["site"])
+        parts = sorted(predicted["categories"].items(), key=lambda item: -item[1])
+        held = ", ".join(f"{format_size(size)} of {name.replace('_', ' ')}" for name, size in parts[:3] if size)
+        where = ", ".join(filter(None, (site["phase"], site["op"], site["module"], site["line"])))
+        floor = (predicted["needed"] or predicted["peaks"]["reserved"]) + _PAGE
+        return DoesNotFit(
+            f"No plan fits {format_size(self._limits.device)}. The leanest needs {format_size(floor)} ({floor} bytes). "
+            f"At its peak ({where}) it holds {held}. Lower the batch size or sequence length"
+            + (", or raise --host-budget." if not self._limits.assumptions else ".")
+        )
+
+
+def make_plan(
+    plain: Traced, trace: Callable[..., Traced], settings: Settings, limits: Limits, exact: bool
+) -> tuple[Plan, Traced]:
+    """The plan and its trace. `trace` runs the program again, with a `survey` or under a `plan`."""
+    return _Planning(plain, trace, settings, limits, exact).run()

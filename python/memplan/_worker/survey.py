@@ -1,0 +1,179 @@
+"""An executor that plans nothing, and notes what the planner needs to know of the script."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+
+from memplan import _tracer
+from memplan._executor import structure
+from memplan._executor.executor import Executor, Fields
+from memplan._executor.partial_step import can_fuse, is_separable, settings_of
+from memplan._executor.torch_internals import has_gradient_hooks, has_hooks, has_step_hooks
+from memplan._worker.survey_tape import SurveyRun, SurveyTape
+from memplan._worker.token_wise import TokenWatch
+from memplan._worker.torch_internals.tensors import allocation_of
+from memplan._worker.traced_link import TracedLink
+
+_FEWEST_ROWS = 128
+
+
+def _rows_within(room: int, bytes_per_row: int) -> int:
+    return max(_FEWEST_ROWS, 1 << max(1, room // bytes_per_row).bit_length() - 1)
+
+
+class Surveyor(Executor):
+    """`wishes` has the room for a chunk of logits (0 for none), and the token chunks to run with."""
+
+    def __init__(self, wishes: Fields) -> None:
+        blank = {"models": [], "inputs": {}, "segments": [], "state": None, "chunked_losses": []}
+        super().__init__(blank | {"token_chunks": wishes["token_chunks"]}, TracedLink)
+        self._wishes = wishes
+        self._runs: list[SurveyRun] = []
+        self._parameters: list[tuple[torch.Tensor, list[Any]]] = []
+        self._accumulations: collections.Counter[int] = collections.Counter()
+        self._settings: dict[int, list[Fields]] = {}
+        self._stepped: dict[int, Optimizer] = {}
+        self._is_steady = self._is_separable = True
+        self._logit_uses: dict[str, set[tuple[bool, bool]]] = collections.defaultdict(set)
+        self._token_wise: dict[str, int] = {}
+        register_optimizer_step_pre_hook(self._before_step)
+
+    def name_for(self, model: nn.Module) -> str:
+        kind = type(model).__name__
+        name = next(each for n in itertools.count(1) if (each := kind if n == 1 else f"{kind}{n}") not in self.models)
+        self.plan["models"].append({"name": name, "signature": structure.signature_of(model)})
+        return name
+
+    def adopt(self, model: nn.Module, name: str) -> None:
+        pageable = {
+            id(p) for module in model.modules() for p in module.parameters(False) if structure.is_pageable(module, p)
+        }
+        for path, parameter in model.named_parameters(prefix=name):
+            gradients: list[tuple[int, int]] = []
+            allocation = allocation_of(parameter)
+            row = [
+                path,
+                name,
+                allocation,
+                parameter.nbytes,
+                parameter.numel(),
+                id(parameter) in pageable and allocation >= 0,
+                [],
+                gradients,
+            ]
+            self._parameters.append((parameter, row))
+            if parameter.requires_grad:
+                self._is_separable &= not has_gradient_hooks(parameter) and type(parameter) is nn.Parameter
+                parameter.register_post_accumulate_grad_hook(functools.partial(self._on_gradient, gradients))
+        head: Any = structure.output_projection_of(model)
+        if head is not None and self._wishes["logit_bytes"]:
+            path = next(path for path, module in model.named_modules(prefix=name) if module is head)
+            self._loss_rows[path] = _rows_within(
+                self._wishes["logit_bytes"], head.out_features * head.weight.element_size()
+            )
+        super().adopt(model, name)
+
+    def intercepts(self, path: str, module: nn.Module) -> bool:
+        return super().intercepts(path, module) or self._may_be_token_wise(module)
+
+    @staticmethod
+    def _may_be_token_wise(module: nn.Module) -> bool:
+        return sum(
+            child.weight.dim() == 2
+            for child in module.children()
+            if hasattr(child, "weight") and isinstance(child.weight, torch.Tensor)
+        ) in (2, 3)
+
+    def run_module(
+        self, module: nn.Module, path: str, call: Callable[..., Any], args: tuple[Any, ...], kwargs: Fields
+    ) -> Any:
+        is_simple = (
+            len(args) == 1 and not kwargs and type(args[0]) is torch.Tensor and args[0].dim() > 1 and args[0].numel()
+        )
+        if (
+            path in self._token_wise
+            or super().intercepts(path, module)
+            or not is_simple
+            or not self._may_be_token_wise(module)
+            or not module.training
+        ):
+            return super().run_module(module, path, call, args, kwargs)
+        with TokenWatch(args[0]) as watch:
+            result = call(*args)
+        is_sound = watch.is_token_wise and type(result) is torch.Tensor and not any(map(has_hooks, module.modules()))
+        self._token_wise[path] = watch.widest if is_sound and result.shape[:-1] == args[0].shape[:-1] else 0
+        return result
+
+    def check_inputs(self, path: str, args: tuple[Any, ...], kwargs: Fields) -> None:
+        seen = (
+            self.plan["inputs"]
+            .setdefault(path, {})
+            .setdefault("training" if torch.is_grad_enabled() else "evaluation", {})
+        )
+        for key, found in structure.extents_of(args, kwargs).items():
+            seen[key] = [max(pair) for pair in itertools.zip_longest(found, seen.get(key, []), fillvalue=0)]
+
+    def open_tape(self, device: torch.device, persistent: set[int]) -> SurveyTape:
+        return SurveyTape(device, persistent, self._runs)
+
+    def on_logits(self, path: str, computed: bool) -> None:
+        self._logit_uses[path].add((computed, self.models[path.partition(".")[0]].training))
+
+    def _on_gradient(self, gradients: list[tuple[int, int]], parameter: torch.Tensor) -> None:
+        assert parameter.grad is not None
+        gradients.append((_tracer.position()[0], allocation_of(parameter.grad)))
+        if not self._accumulations:
+            self._settings = {
+                id(each): [settings_of(group) for group in each.param_groups] for each in self.optimizers()
+            }
+        self._accumulations[id(parameter)] += 1
+
+    def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: Fields) -> None:
+        self._stepped[id(optimizer)] = optimizer
+        has_closure = any(each is not None for each in (*args[1:], *kwargs.values()))
+        counts = [self._accumulations.pop(id(p), 0) for group in optimizer.param_groups for p in group["params"]]
+        # Tensors among the settings can change in place, unseen.
+        now = [settings_of(group) for group in optimizer.param_groups]
+        is_plain = not any(isinstance(value, torch.Tensor) for group in now for value in group.values())
+        if (
+            has_closure
+            or has_step_hooks(optimizer)
+            or max(counts, default=0) > 1
+            or not is_plain
+            or self._settings.get(id(optimizer)) != now
+        ):
+            self._is_steady = False
+
+    def result(self) -> Fields:
+        optimizers = list(self._stepped.values())
+        owned = [id(p) for each in optimizers for group in each.param_groups for p in group["params"]]
+        owners = set(owned)
+        for parameter, row in self._parameters:
+            states = [value for each in optimizers for value in each.state.get(parameter, {}).values()]
+            row[6] = [
+                found
+                for value in states
+                if isinstance(value, torch.Tensor) and value.dim() and (found := allocation_of(value)) >= 0
+            ]
+            row[7] = row[7] if id(parameter) in owners else []
+        separable = self._is_separable and len(owned) == len(owners) and all(map(is_separable, optimizers))
+        fused = all(group.get("fused") for each in optimizers for group in each.param_groups)
+        uses = self._logit_uses
+        return {
+            "runs": [run.row() for run in self._runs if run.end],
+            "parameters": [row for _, row in self._parameters],
+            "optimizers": [separable, self._is_steady, all(map(can_fuse, optimizers)), fused],
+            "models": self.plan["models"],
+            "inputs": self.plan["inputs"],
+            "chunked_losses": [{"module": path, "rows": rows} for path, rows in self._loss_rows.items() if uses[path]],
+            "reads_logits": any((True, True) in each for each in uses.values()),
+            "token_wise": {path: widest for path, widest in self._token_wise.items() if widest},
+        }
