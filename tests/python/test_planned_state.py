@@ -1,0 +1,131 @@
+"""Weights, gradients and optimizer state on the host leave training as it was."""
+
+import copy
+import io
+
+import pytest
+import torch
+from memplan import BadInput, Unsupported
+from planned import VOCABULARY, Model, assert_same, delay_copies, next_token_loss, plan_for, train
+
+ON_GPU = [
+    ("host", "host", "host", "gpu"),
+    ("gpu", "gpu", "host", "gpu"),
+    ("host", "gpu", "gpu", "gpu"),
+    ("gpu", "gpu", "gpu", "gpu"),
+]
+ON_CPU = [("gpu", "host", "host", "cpu"), ("host", "host", "host", "cpu"), *ON_GPU[:2]]
+OPTIMIZERS = {
+    "adamw": torch.optim.AdamW,
+    "fused": lambda groups: torch.optim.AdamW(groups, fused=True),
+    "sgd": lambda groups: torch.optim.SGD(groups, momentum=0.9, nesterov=True),
+}
+
+
+def build(device, optimizer="adamw", tied=True):
+    torch.manual_seed(0)
+    model = Model(tied).to(device)
+    model.blocks[1].up.requires_grad_(False)
+    groups = [
+        {"params": [p for p in model.parameters() if p.dim() == dim], "weight_decay": 0.1 * (dim - 1)} for dim in (1, 2)
+    ]
+    return model, OPTIMIZERS[optimizer](groups)
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.parametrize("habit", ["in backward", "plain", "clipping", "accumulation", "scaler"])
+def test_offloaded_state_is_bit_identical(torch_device, monkeypatch, optimizer, habit):
+    delay_copies(monkeypatch)
+
+    def run(planned):
+        model, stepper = build(torch_device, optimizer)
+        if planned:
+            plan_for(model, 2, ON_GPU, update_in_backward=habit == "in backward", slots=2 + len(habit) % 2).apply(
+                model, stepper
+            )
+        scaler = torch.amp.GradScaler(torch_device.type) if habit == "scaler" else None
+        found = train(
+            model,
+            stepper,
+            accumulate=1 + (habit == "accumulation"),
+            clip=habit in ("clipping", "scaler") and 0.5,
+            scaler=scaler,
+        )
+        return found, stepper.state_dict()["state"]
+
+    assert_same(run(True), run(False))
+
+
+@pytest.mark.parametrize("in_backward", [False, True])
+@pytest.mark.parametrize("optimizer", ["adamw", "sgd"])
+def test_cpu_updates_differ_by_rounding(torch_device, monkeypatch, in_backward, optimizer):
+    delay_copies(monkeypatch)
+    expected = train(*build(torch_device, optimizer, tied=False))
+    model, stepper = build(torch_device, optimizer, tied=False)
+    plan_for(model, None, ON_CPU, update_in_backward=in_backward, fused=True).apply(model, stepper)
+    assert_same(train(model, stepper), expected, 2e-4)
+
+
+@pytest.mark.parametrize("chunks", [ON_GPU, ON_CPU], ids=["gpu", "cpu"])
+def test_a_checkpoint_resumes_with_or_without_the_plan_and_a_plan_can_be_removed(torch_device, chunks):
+    tolerance = 0 if chunks is ON_GPU else 1e-3
+    expected = train(*build(torch_device, tied=False), steps=4)["weights"]
+    model, optimizer = build(torch_device, tied=False)
+    plan = plan_for(model, 1, chunks, update_in_backward=True)
+    with plan.apply(model, optimizer):
+        train(model, optimizer, steps=2)
+        torch.save([model.state_dict(), optimizer.state_dict()], file := io.BytesIO())
+        assert all(type(p) is torch.nn.Parameter for p in copy.deepcopy(model).parameters())
+    assert all(type(p) is torch.nn.Parameter and p.device.type == torch_device.type for p in model.parameters())
+    assert_same(train(model, optimizer, steps=2, first=2)["weights"], expected, tolerance)
+
+    for planned in (False, True):
+        model, optimizer = build(torch_device, tied=False)
+        if planned:
+            plan.apply(model, optimizer)
+            train(model, optimizer, steps=1, first=9)
+        weights, state = torch.load(io.BytesIO(file.getvalue()))
+        model.load_state_dict(weights)
+        optimizer.load_state_dict(state)
+        assert_same(train(model, optimizer, steps=2, first=2)["weights"], expected, tolerance)
+
+
+def test_a_closure_and_a_scheduler(torch_device):
+    def run(planned):
+        model, optimizer = build(torch_device)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        if planned:
+            plan_for(model, None, ON_GPU).apply(model, optimizer)
+        for _ in range(3):
+            optimizer.zero_grad(set_to_none=False)
+            optimizer.step(
+                lambda: next_token_loss(model, torch.randint(VOCABULARY, (2, 9), device=torch_device)).backward()
+            )
+            scheduler.step()
+        return dict(model.state_dict())
+
+    assert_same(run(True), run(False))
+
+
+def test_what_the_trace_did_not_show_is_refused_when_updating_in_backward(torch_device):
+    for options in ({"clip": 1}, {"accumulate": 2}):
+        model, optimizer = build(torch_device)
+        plan_for(model, None, ON_GPU, update_in_backward=True).apply(model, optimizer)
+        with pytest.raises(Unsupported, match="plan again"):
+            train(model, optimizer, **options)
+
+
+def test_another_model_is_refused(torch_device):
+    model, optimizer = build(torch_device)
+    with pytest.raises(BadInput, match="another model"):
+        plan_for(Model(), 0).apply(model, optimizer)
+
+
+@pytest.mark.gpu
+def test_a_model_moves_to_the_gpu_without_its_paged_weights():
+    expected = train(*build("cuda"))
+    model, optimizer = build("cpu")
+    before = torch.cuda.memory_allocated()
+    with plan_for(model, None, ON_GPU[:1], slots=2).apply(model, optimizer, device="cuda"):
+        assert torch.cuda.memory_allocated() - before < (2 << 20) + 100_000
+        assert_same(train(model, optimizer), expected)
