@@ -161,15 +161,20 @@ void price(const Step& step, const Packing& packing, std::size_t index, const St
 
 Habits habits_of(const Step& step) {
   const Trace& trace = step.timeline.trace();
-  std::vector<char> roles(trace.allocations.size());
+  std::vector<bool> is_weight(trace.allocations.size());
+  // Before that, it is a result like any other.
+  std::vector<std::int64_t> gradient_from(is_weight.size(), kUnlimited);
   std::int64_t gradients = 0;
   std::int64_t accumulations = 0;
   for (const SurveyParameter& parameter : step.survey.parameters) {
     if (parameter.allocation >= 0 && !parameter.gradients.empty())
-      roles.at(static_cast<std::size_t>(parameter.allocation)) = 'w';
+      is_weight.at(static_cast<std::size_t>(parameter.allocation)) = true;
     gradients += parameter.gradients.empty() ? 0 : 1;
     for (const auto& [event, allocation] : parameter.gradients) {
-      if (allocation >= 0) roles.at(static_cast<std::size_t>(allocation)) = 'g';
+      if (allocation >= 0) {
+        std::int64_t& from = gradient_from.at(static_cast<std::size_t>(allocation));
+        from = std::min(from, event);
+      }
       accumulations += step.contains(event) ? 1 : 0;
     }
   }
@@ -186,9 +191,10 @@ Habits habits_of(const Step& step) {
     if (!started || (phase != Phase::kOther && phase != Phase::kForward)) continue;
     const std::string& name = trace.texts[trace.sites[trace.ops[op].site].op];
     for (const AllocationId id : operands_of(trace, op)) {
-      const bool reads_gradient = roles[id] == 'g' && (pending || !name.ends_with("zero_"));
-      if (reads_gradient || (roles[id] == 'w' && pending)) habits.leaves_gradients_alone = false;
-      if (roles[id] == 'w' && phase == Phase::kOther) habits.leaves_weights_alone = false;
+      const bool reads_gradient =
+          event >= gradient_from[id] && (pending || !name.ends_with("zero_"));
+      if (reads_gradient || (is_weight[id] && pending)) habits.leaves_gradients_alone = false;
+      if (is_weight[id] && phase == Phase::kOther) habits.leaves_weights_alone = false;
       touches += reads_gradient && step.contains(event) ? 1 : 0;
     }
   }

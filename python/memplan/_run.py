@@ -27,15 +27,19 @@ def start_cuda(plan: dict[str, Any] | None) -> None:
         when_cuda_starts(lambda: limit_memory(plan, torch.device("cuda", torch.cuda.current_device())))
 
 
+def run_planned(path: str | os.PathLike[str], argv: list[str]) -> None:
+    plan = Plan.load(path).to_dict()
+    start_cuda(plan)
+    from memplan._executor.attach import attach
+    from memplan._executor.executor import Executor
+
+    attach(Executor(plan))
+    run_as_main(argv)
+
+
 def _main() -> None:
     try:
-        plan = Plan.load(sys.argv[1]).to_dict()
-        start_cuda(plan)
-        from memplan._executor.attach import attach
-        from memplan._executor.executor import Executor
-
-        attach(Executor(plan))
-        run_as_main(sys.argv[2:])
+        run_planned(sys.argv[1], sys.argv[2:])
     except MemplanError as error:
         print(f"memplan: error: {error}", file=sys.stderr)
         sys.exit(2)

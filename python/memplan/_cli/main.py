@@ -19,6 +19,7 @@ app.command()(recordings.replay)
 app.command()(recordings.explain)
 app.command(context_settings=SCRIPT_COMMAND)(plans.plan)
 app.command(context_settings=SCRIPT_COMMAND)(plans.run)
+app.command(context_settings=SCRIPT_COMMAND)(plans.verify)
 app.command(context_settings=SCRIPT_COMMAND)(measurements.calibrate)
 app.add_typer(measurements.cache, name="cache")
 

@@ -10,6 +10,7 @@ from typing import Annotated
 
 import typer
 
+from memplan import _verify
 from memplan._cli import options
 from memplan._cli.outputs import check_outputs, finish
 from memplan._files import write_json
@@ -74,3 +75,24 @@ def run(plan: PlanFile, script: options.Script, arguments: options.ScriptArgumen
     Plan.load(plan)
     check_script(script)
     os.execv(sys.executable, [sys.executable, "-P", "-m", "memplan._run", str(plan), str(script), *(arguments or [])])
+
+
+def verify(
+    plan: PlanFile,
+    script: options.Script,
+    arguments: options.ScriptArguments = None,
+    steps: Annotated[int, typer.Option(metavar="N", help="How many optimizer steps to compare.")] = 3,
+    json: options.Json = None,
+) -> None:
+    """Train a few steps with and without a plan, and compare losses, gradients, weights and memory.
+
+    Example: memplan verify plan.json train.py --batch-size 8
+    """
+    fields = Plan.load(plan).to_dict()
+    check_script(script)
+    check_outputs(script, json)
+    settings = Settings.parse("h100", None, "", steps, "balanced")
+    found = _verify.verify([str(script), *(arguments or [])], settings, fields, options.tell)
+    if json:
+        write_json(json, found)
+    finish(_verify.render(found), "fits" if found["passed"] else "does_not_fit")
