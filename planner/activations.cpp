@@ -10,7 +10,7 @@ namespace memplan::planner {
 namespace {
 
 constexpr Bytes kSmallestOffload = 64 * kKiB;
-// What the executor's Python takes to record an op and to run it again, and to start a copy.
+// What the GPU loses for each op that is run again, and for each copy that it waits for.
 constexpr double kReplaySeconds = 4e-6;
 constexpr double kCopySeconds = 2e-5;
 constexpr std::int64_t kNever = kUnlimited;
@@ -123,9 +123,15 @@ void add_run(const Context& context, SegmentOption& option) {
     const Bytes price = context.price_of(value);
     if (need.first == kNever) continue;
     option.recomputed_bytes += (value.saved ? price : 0) - (need.recomputed ? 0 : price);
+    const bool offloaded = !need.recomputed && option.offload.contains(value.key);
+    for (const Stage stage : {Stage::kForward, Stage::kBackward}) {
+      option.cost.load.on(stage, Lane::kPython) += need.recomputed ? python::kRecompute
+                                                   : offloaded     ? python::kCopy
+                                                                   : 0;
+    }
     if (need.recomputed) {
       holds.push_back({need.first, need.until, life.bytes});
-    } else if (option.offload.contains(value.key)) {
+    } else if (offloaded) {
       const std::int64_t fetched = context.next.backward_begin < 0
                                        ? need.first
                                        : std::min(need.first, context.next.backward_begin);

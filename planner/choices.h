@@ -11,9 +11,9 @@ namespace memplan::planner {
 // A step is three phases in a row. Each lasts as long as the busiest of its lanes, which run at
 // once.
 enum class Stage : std::uint8_t { kForward, kBackward, kUpdate };
-enum class Lane : std::uint8_t { kCompute, kToDevice, kToHost, kBothWays, kCpu };
+enum class Lane : std::uint8_t { kCompute, kToDevice, kToHost, kBothWays, kCpu, kPython };
 inline constexpr std::size_t kStages = 3;
-inline constexpr std::size_t kLanes = 5;
+inline constexpr std::size_t kLanes = 6;
 
 struct Load {
   std::array<double, kStages * kLanes> seconds{};

@@ -6,6 +6,17 @@
 
 namespace memplan::planner {
 
+// Seconds that the executor's Python takes. They count where the host cannot stay ahead of the GPU.
+namespace python {
+inline constexpr double kFollowOp = 22e-6;
+inline constexpr double kSave = 18e-6;
+inline constexpr double kRecompute = 45e-6;
+inline constexpr double kCopy = 60e-6;
+inline constexpr double kUpdateChunk = 250e-6;
+inline constexpr double kUpdateTensor = 25e-6;
+inline constexpr double kPageWeight = 400e-6;
+}  // namespace python
+
 // What one option takes, before its memory is cut into slots.
 struct Cost {
   Load load;

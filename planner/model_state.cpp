@@ -9,7 +9,6 @@ namespace memplan::planner {
 namespace {
 
 constexpr Bytes kAlignment = 512;
-constexpr double kChunkSeconds = 1e-4;  // of Python, for each update
 
 Phase phase_of(const Trace& trace, std::size_t op) { return trace.sites[trace.ops[op].site].phase; }
 
@@ -57,7 +56,7 @@ double update_seconds(const Step& step, const Packing& packing, const Chunk& chu
   }
   Bytes trained = 1;
   for (const Chunk& each : packing.chunks) trained += each.trained;
-  return step.timeline.seconds_between(step.update_begin, step.end) *
+  return step.timeline.device_seconds(step.update_begin, step.end) *
          static_cast<double>(chunk.trained) / static_cast<double>(trained);
 }
 
@@ -114,15 +113,28 @@ void price(const Step& step, const Packing& packing, std::size_t index, const St
     if (chunk.trained > 0 && !option.cpu_update)
       cost.copy(stage, mode.in_backward ? 0 : packing.chunk_bytes, packing.chunk_bytes, gpu);
   }
+  const auto tensors = static_cast<double>(chunk.parameters.size());
+  if (option.weights_on_host) {
+    const auto weights = std::ranges::count_if(
+        chunk.parameters, [&](std::size_t i) { return step.survey.parameters[i].pageable; });
+    for (const Stage pass : {Stage::kForward, Stage::kBackward})
+      cost.load.on(pass, Lane::kPython) += python::kPageWeight * static_cast<double>(weights);
+  }
   if (chunk.trained == 0) return;
+  const double copies = (option.cpu_update      ? 2
+                         : option.state_on_host ? 4
+                                                : 0) +
+                        (option.gradients_on_host ? 2 : 0);
+  cost.load.on(stage, Lane::kPython) +=
+      python::kUpdateChunk + tensors * (python::kUpdateTensor + copies * python::kCopy);
   if (option.gradients_on_host) {
     cost.host_bytes += chunk.trained;
     cost.copy(Stage::kBackward, 0, chunk.trained, gpu);
     if (!option.cpu_update) cost.copy(stage, chunk.trained, 0, gpu);
     // Each pass of the script's own brings the gradient back, and most return it too.
     const double passes = mode.in_backward ? 0 : 1.6 * habits.gradient_passes;
-    for (const Lane lane :
-         {Lane::kCompute, Lane::kToDevice, Lane::kToHost, Lane::kBothWays, Lane::kCpu}) {
+    for (const Lane lane : {Lane::kCompute, Lane::kToDevice, Lane::kToHost, Lane::kBothWays,
+                            Lane::kCpu, Lane::kPython}) {
       cost.load.on(Stage::kUpdate, lane) +=
           passes * static_cast<double>(chunk.trained) / gpu.to_device_gb_per_second * 1e-9;
     }
@@ -139,7 +151,7 @@ void price(const Step& step, const Packing& packing, std::size_t index, const St
         1e-9;
     return;
   }
-  cost.load.on(stage, Lane::kCompute) += update_seconds(step, packing, chunk, mode) + kChunkSeconds;
+  cost.load.on(stage, Lane::kCompute) += update_seconds(step, packing, chunk, mode);
   if (option.state_on_host) {
     cost.copy(stage, chunk.state, is_tail ? 0 : chunk.state, gpu);
     if (is_tail) cost.copy(Stage::kUpdate, 0, chunk.state, gpu);

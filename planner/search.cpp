@@ -66,18 +66,22 @@ std::vector<std::int64_t> cuts_of(const Step& step) {
 
 Load stage_seconds(const Step& step, bool with_update) {
   const Timeline& timeline = step.timeline;
-  double forward = 0;
-  for (const SegmentRun& run : step.survey.runs) {
-    if (step.contains(run.begin))
-      forward +=
-          timeline.kernel_seconds(timeline.kernel_at(run.begin), timeline.kernel_at(run.end));
-  }
   Load load;
-  load.on(Stage::kForward, Lane::kCompute) = forward;
-  load.on(Stage::kBackward, Lane::kCompute) =
-      timeline.seconds_between(step.begin, step.update_begin) - forward;
-  if (with_update)
-    load.on(Stage::kUpdate, Lane::kCompute) = timeline.seconds_between(step.update_begin, step.end);
+  const auto add = [&](Stage stage, std::int64_t begin, std::int64_t end, double sign) {
+    load.on(stage, Lane::kCompute) += sign * timeline.device_seconds(begin, end);
+    load.on(stage, Lane::kPython) += sign * timeline.host_seconds(begin, end);
+  };
+  add(Stage::kBackward, step.begin, step.update_begin, +1);
+  for (const SegmentRun& run : step.survey.runs) {
+    if (!step.contains(run.begin)) continue;
+    add(Stage::kForward, run.begin, run.end, +1);
+    add(Stage::kBackward, run.begin, run.end, -1);
+    const auto saved = static_cast<double>(std::ranges::count_if(run.values, &SurveyValue::saved));
+    load.on(Stage::kForward, Lane::kPython) +=
+        python::kFollowOp * static_cast<double>(run.ops.size()) + python::kSave * saved;
+    load.on(Stage::kBackward, Lane::kPython) += python::kSave * saved;
+  }
+  if (with_update) add(Stage::kUpdate, step.update_begin, step.end, +1);
   return load;
 }
 

@@ -7,12 +7,16 @@ namespace memplan::planner {
 namespace {
 
 // What Python, autograd and the dispatcher take for each kernel.
-constexpr double kHostSeconds = 9e-6;
+double host_seconds_of(Phase phase) { return phase == Phase::kBackward ? 9e-6 : 16e-6; }
 
 }  // namespace
 
 Timeline::Timeline(const Trace& trace)
-    : trace_(trace), lives_(trace.allocations.size()), elapsed_{0}, step_bounds_{0} {
+    : trace_(trace),
+      lives_(trace.allocations.size()),
+      elapsed_{0},
+      host_elapsed_{0},
+      step_bounds_{0} {
   for (std::int64_t i = 0; const Event& event : trace.events) {
     if (event.kind == EventKind::kAlloc) {
       const Allocation& allocation = trace.allocations[event.allocation];
@@ -23,8 +27,10 @@ Timeline::Timeline(const Trace& trace)
     if (event.kind == EventKind::kStepEnd) step_bounds_.push_back(i + 1);
     ++i;
   }
-  for (const Op& op : trace.ops)
+  for (const Op& op : trace.ops) {
     elapsed_.push_back(elapsed_.back() + static_cast<double>(op.nanoseconds) * 1e-9);
+    host_elapsed_.push_back(host_elapsed_.back() + host_seconds_of(trace.sites[op.site].phase));
+  }
 }
 
 double Timeline::kernel_seconds(std::int64_t first, std::int64_t end) const {
@@ -36,10 +42,17 @@ std::int64_t Timeline::kernel_at(std::int64_t event) const {
          trace_.ops.begin();
 }
 
+double Timeline::device_seconds(std::int64_t begin, std::int64_t end) const {
+  return kernel_seconds(kernel_at(begin), kernel_at(std::max(begin, end)));
+}
+
+double Timeline::host_seconds(std::int64_t begin, std::int64_t end) const {
+  return host_elapsed_[static_cast<std::size_t>(kernel_at(std::max(begin, end)))] -
+         host_elapsed_[static_cast<std::size_t>(kernel_at(begin))];
+}
+
 double Timeline::seconds_between(std::int64_t begin, std::int64_t end) const {
-  const std::int64_t first = kernel_at(begin);
-  const std::int64_t last = std::max(first, kernel_at(end));
-  return std::max(kernel_seconds(first, last), static_cast<double>(last - first) * kHostSeconds);
+  return std::max(device_seconds(begin, end), host_seconds(begin, end));
 }
 
 double Timeline::seconds_per_step() const {

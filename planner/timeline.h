@@ -21,7 +21,9 @@ class Timeline {
     return lives_.at(static_cast<std::size_t>(allocation));
   }
   [[nodiscard]] double kernel_seconds(std::int64_t first, std::int64_t end) const;
-  // Of the ops between two events. The host may be the slower one, if they are many and small.
+  // Of the ops between two events: to run them, to launch them, and the longer of those.
+  [[nodiscard]] double device_seconds(std::int64_t begin, std::int64_t end) const;
+  [[nodiscard]] double host_seconds(std::int64_t begin, std::int64_t end) const;
   [[nodiscard]] double seconds_between(std::int64_t begin, std::int64_t end) const;
   [[nodiscard]] std::int64_t kernel_at(std::int64_t event) const;
   // The first event of each step, and the end of the last.
@@ -34,6 +36,7 @@ class Timeline {
   const Trace& trace_;
   std::vector<Hold> lives_;
   std::vector<double> elapsed_;  // before each kernel
+  std::vector<double> host_elapsed_;
   std::vector<std::int64_t> step_bounds_;
 };
 

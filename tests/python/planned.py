@@ -80,8 +80,9 @@ def delay_copies(monkeypatch, seed=0):
     """Holds up the copy streams at random, so that a missing wait shows."""
     rng = random.Random(seed)
     for name, stream in (("send", "outward"), ("fetch", "inward")):
+        original = getattr(Link, name)
 
-        def delayed(link, *args, original=getattr(Link, name), stream=stream, **kwargs):
+        def delayed(link, *args, original=original, stream=stream, **kwargs):
             getattr(link, stream)._delay(rng.choice((0, 0, 300, 2000)))
             return original(link, *args, **kwargs)
 

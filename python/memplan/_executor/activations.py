@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -15,10 +16,10 @@ from memplan._executor.tape import Call, Tape, Value
 from memplan._executor.torch_internals import storage_id, version
 
 
-@dataclasses.dataclass(frozen=True)
 class Decisions:
-    recompute: frozenset[str] = frozenset()
-    offload: frozenset[str] = frozenset()
+    def __init__(self, recompute: Iterable[str] = (), offload: Iterable[str] = ()) -> None:
+        self.recompute, self.offload = frozenset(recompute), frozenset(offload)
+        self.ops = self.recompute | {re.split("[.<]", key)[0] for key in self.offload}
 
 
 class _Offloads:
@@ -61,7 +62,7 @@ class PlannedTape(Tape):
     def begin_segment(self, name: str) -> None:
         super().begin_segment(name)
         self._decisions = self._plan.get(name, Decisions())
-        self.follows_ops = name in self._plan
+        self.followed = self._decisions.ops
         self._offloads = _Offloads(self._offloads.own)
 
     def end_segment(self, is_last: bool) -> None:

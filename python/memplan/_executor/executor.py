@@ -48,10 +48,7 @@ class Executor:
         self.plan = plan
         self.link_for = functools.cache(make_link)
         self.models: dict[str, nn.Module] = {}
-        self._decisions = {
-            each["module"]: Decisions(frozenset(each["recompute"]), frozenset(each["offload"]))
-            for each in plan["segments"]
-        }
+        self._decisions = {each["module"]: Decisions(each["recompute"], each["offload"]) for each in plan["segments"]}
         self._loss_rows = {each["module"]: each["rows"] for each in plan["chunked_losses"]}
         self._token_rows = {each["module"]: each["rows"] for each in plan["token_chunks"]}
         self._state: Fields = plan["state"] or {"chunks": []}

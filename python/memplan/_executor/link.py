@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from memplan import runtime
+from memplan._executor.torch_internals import current_stream
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,19 +67,19 @@ class Link:
     is_traced = False
 
     def __init__(self, device: torch.device) -> None:
-        self.device = device
+        self.device, self._is_gpu = device, device.type == "cuda"
         self._place = runtime.Device(f"cuda:{device.index}" if device.type == "cuda" else "emulated")
         self.inward, self.outward = runtime.Stream(self._place), runtime.Stream(self._place)
         self._buffers = runtime.BufferManager(self.outward)
 
     def current(self) -> int:
-        return torch.cuda.current_stream(self.device).cuda_stream if self.device.type == "cuda" else 0
+        return current_stream(self.device) if self._is_gpu else 0
 
     def stream(self, handle: int) -> runtime.Stream:
         return runtime.Stream.view(handle, self._place)
 
     def _streams(self, handles: Iterable[int]) -> list[runtime.Stream]:
-        return [self.stream(handle) for handle in handles] if self.device.type == "cuda" else []
+        return [self.stream(handle) for handle in handles] if self._is_gpu else []
 
     def view(self, span: Span) -> runtime.DeviceView:
         return runtime.DeviceView(span.address, span.size, "uint8", self._place)

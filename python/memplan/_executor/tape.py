@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -70,7 +69,7 @@ class Value:
         self.index = -1
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(slots=True)
 class Call:
     key: str
     op: Any
@@ -88,12 +87,12 @@ class Tape(TorchDispatchMode):
         super().__init__()
         self.device = device
         self.persistent = persistent  # the storages of parameters and buffers
-        self.follows_ops = True
+        self.followed: Container[str] | None = None  # the ops that matter in this segment, if not all
         self._values: dict[int, Value] = {}
-        self._counts: collections.Counter[str] = collections.Counter()
+        self._counts: dict[str, int] = {}
 
     def begin_segment(self, name: str) -> None:
-        self._values, self._counts = {}, collections.Counter()
+        self._values, self._counts = {}, {}
 
     def end_segment(self, is_last: bool) -> None:
         self._values = {}
@@ -118,8 +117,9 @@ class Tape(TorchDispatchMode):
             self.end_segment(is_last=True)
 
     def next_key(self, name: str) -> str:
-        self._counts[name] += 1
-        return f"{name}#{self._counts[name] - 1}"
+        count = self._counts.get(name, 0)
+        self._counts[name] = count + 1
+        return f"{name}#{count}"
 
     def is_plain(self, tensor: torch.Tensor) -> bool:
         """Whether its storage and strides say all there is to it."""
@@ -159,16 +159,15 @@ class Tape(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         facts, kwargs = facts_of(op), kwargs or {}
-        if facts.is_view or not (self.follows_ops or facts.writes):
+        if facts.is_view:
             return op(*args, **kwargs)
-        written = (
-            [tensor for tensor in written_tensors(op, args, kwargs) if self.is_plain(tensor)] if facts.writes else []
-        )
-        for tensor in written:
-            self.before_write(tensor)
-        if not self.follows_ops:
+        key, written = self.next_key(facts.name), []
+        if facts.writes:
+            written = [tensor for tensor in written_tensors(op, args, kwargs) if self.is_plain(tensor)]
+            for tensor in written:
+                self.before_write(tensor)
+        if self.followed is not None and key not in self.followed:
             return op(*args, **kwargs)
-        key = self.next_key(facts.name)
         tensors = tensors_in((*args, *kwargs.values()))
         inputs = [(tensor, self.value_of(tensor, f"{key}<{index}")) for index, tensor in enumerate(tensors)]
         target = self._values[storage_id(written[0])] if written else None

@@ -11,13 +11,11 @@ import torch
 from torch import nn
 from torch._prims_common import is_non_overlapping_and_dense_or_false as is_dense
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils import _foreach_utils
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils import _foreach_utils, _python_dispatch
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves, tree_map_only
 
 __all__ = [
     "StorageWeakRef",
-    "TorchDispatchMode",
     "is_dense",
     "keystr",
     "tree_flatten_with_path",
@@ -30,8 +28,18 @@ as_plain_tensors = torch._C.DisableTorchFunctionSubclass
 _IN_PLACE_OR_VIEW = torch._C.DispatchKey.ADInplaceOrView
 
 
-def storage_id(tensor: torch.Tensor) -> int:
-    return torch._C._storage_address(tensor)
+storage_id: Callable[[torch.Tensor], int] = torch._C._storage_address
+
+
+class TorchDispatchMode(_python_dispatch.TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Plans are for eager mode, and the guard against compilation costs more than most ops do."""
+        return False
+
+
+def current_stream(device: torch.device) -> int:
+    return torch._C._cuda_getCurrentRawStream(device.index)
 
 
 def version(tensor: torch.Tensor) -> int:
@@ -41,7 +49,10 @@ def version(tensor: torch.Tensor) -> int:
 def alias(tensor: torch.Tensor) -> torch.Tensor:
     """Outside the graph, but with the same version counter, also when called from a dispatch mode."""
     with torch._C._SetExcludeDispatchKeyGuard(_IN_PLACE_OR_VIEW, False):
-        return tensor.detach()
+        if type(tensor) is not torch.Tensor:
+            return tensor.detach()
+        with torch._C._DisableTorchDispatch():
+            return tensor.detach()
 
 
 def view_of(
@@ -53,7 +64,7 @@ def view_of(
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
     """No dispatch mode, autocast or autograd sees what runs inside."""
-    with _disable_current_modes(), torch._C._DisableAutocast(), torch.no_grad():
+    with _python_dispatch._disable_current_modes(), torch._C._DisableAutocast(), torch.no_grad():
         yield
 
 

@@ -16,6 +16,9 @@ class TracedLink(Link):
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
+    def current(self) -> int:
+        return torch.cuda.current_stream().cuda_stream
+
     def host(self, size: int, pinned: bool = True) -> Host:
         return Host(None, size)
 

@@ -1,0 +1,273 @@
+"""`memplan plan` and `memplan.plan`, from the search to the run."""
+
+import json
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import memplan
+import numpy as np
+import pytest
+import torch
+from memplan import BadInput, DoesNotFit, MemplanError, Plan, _core
+from memplan._plan_checks import check_against_survey
+from memplan._verify import difference
+from planned import VOCABULARY, Model, assert_same, next_token_loss, plan_for
+
+MIB = 1 << 20
+SCRIPT = """
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.mlp = nn.LayerNorm(1024), nn.Sequential(nn.Linear(1024, 4096), nn.GELU(), nn.Linear(4096, 1024))
+    def forward(self, x):
+        return x + self.mlp(self.norm(x))
+
+torch.manual_seed(0)
+model = nn.Sequential(nn.Embedding(8000, 1024), *(Block() for _ in range(LAYERS)), nn.Linear(1024, 8000)).cuda()
+optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
+for step in range(3):
+    tokens = torch.randint(8000, (int(sys.argv[1]),), device="cuda")
+    logits = model(tokens)
+    F.cross_entropy(logits, tokens).backward()
+    #HABIT
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+
+
+@pytest.fixture
+def planned(memplan_cli, write_script):
+    def run(budget, *options, habit="", rows=4096, layers=8, status=0):
+        script = write_script(SCRIPT.replace("#HABIT", habit).replace("LAYERS", str(layers)))
+        outcome = memplan_cli(
+            "plan", "--gpu", "h100", "--budget", budget, "-o", "plan.json", *options, script, rows, status=status
+        )
+        return script, outcome, Plan.load("plan.json").to_dict() if status == 0 else None
+
+    return run
+
+
+def test_a_plan_fits_when_it_is_traced_and_refuses_more(planned, memplan_cli):
+    script, outcome, plan = planned("1GiB")
+    assert (
+        outcome.report["peak_reserved"]
+        == plan["predicted"]["peak_reserved"]
+        <= 1 << 30
+        < plan["unplanned"]["peak_reserved"] / 2
+    )
+    assert plan["chunked_losses"] and plan["state"]["update_in_backward"] and "saves" in outcome.stdout
+    times = [point["seconds_per_step"] for point in plan["curve"]]
+    assert times[0] > times[-1] > 0
+    assert (
+        memplan_cli("trace", "--plan", "plan.json", script, 4096).report["peak_reserved"]
+        == plan["predicted"]["peak_reserved"]
+    )
+    assert "inputs up to [4096]" in memplan_cli("trace", "--plan", "plan.json", script, 4097, status=2).stderr
+    script.write_text(script.read_text().replace("4096", "2048"))
+    assert "another model" in memplan_cli("trace", "--plan", "plan.json", script, 4096, status=2).stderr
+
+
+def test_a_script_that_fits_is_left_alone(planned):
+    _, outcome, plan = planned("20GiB")
+    assert not (plan["segments"] or plan["state"] or plan["chunked_losses"]) and "needs no change" in outcome.stdout
+
+
+@pytest.mark.parametrize(
+    "habit",
+    [
+        "nn.utils.clip_grad_norm_(model.parameters(), 1)",
+        "optimizer.param_groups[0]['lr'] /= 2",
+        "model[0].weight.norm()",
+        "if step % 2: continue",
+    ],
+)
+def test_a_script_that_needs_its_gradients_keeps_them(planned, habit):
+    source = habit.replace("step % 2", "step == 0")
+    assert not planned("1200MiB", habit=source)[2]["state"]["update_in_backward"]
+
+
+def test_logits_that_are_read_are_not_chunked_and_exact_changes_no_rounding(planned):
+    _, _, plan = planned("1500MiB", habit="logits.argmax(-1)")
+    assert not plan["chunked_losses"] and any("reads the logits" in note for note in plan["assumptions"])
+    plan = planned("1200MiB", "--exact")[2]
+    assert (
+        not plan["chunked_losses"]
+        and not plan["state"]["fused"]
+        and {chunk["update"] for chunk in plan["state"]["chunks"]} == {"gpu"}
+    )
+
+
+def test_a_model_larger_than_the_budget_loads(planned):
+    plan = planned("500MiB", rows=512, layers=24)[2]
+    assert plan["predicted"]["peak_reserved"] < 24 * 32 * MIB and plan["state"]["slots"]
+
+
+def test_long_inputs_are_chunked_by_token(planned):
+    assert len(planned("3GiB", rows=65536, layers=2)[2]["token_chunks"]) == 2
+
+
+def test_the_host_is_a_budget_and_the_floor_is_given(planned):
+    assert planned("1400MiB", "--host-budget", "100MiB")[2]["predicted"]["host_bytes"] <= 100 * MIB
+    Path("plan.json").unlink()
+    outcome = planned("600MiB", "--host-budget", "1MiB", status=1)[1]
+    assert (
+        "The leanest needs" in outcome.stdout and "optimizer state" in outcome.stdout and not Path("plan.json").exists()
+    )
+
+
+def test_the_python_api_plans_a_model_on_the_cpu_and_trains_it_the_same():
+    def build():
+        torch.manual_seed(0)
+        return (model := Model()), torch.optim.AdamW(model.parameters())
+
+    def step(model, optimizer):
+        next_token_loss(model, torch.randint(VOCABULARY, (96, 128))).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    plan = memplan.plan(*build(), step, gpu="h100", budget="330MiB", steps=3, exact=True)
+    assert plan.to_dict()["segments"]
+    plan.save("plan.json")
+    weights = []
+    for with_plan in (False, True):
+        model, optimizer = build()
+        if with_plan:
+            Plan.load("plan.json").apply(model, optimizer)
+        step(model, optimizer)
+        weights.append(dict(model.state_dict()))
+    assert_same(*weights)
+    with pytest.raises(DoesNotFit, match="leanest"):
+        memplan.plan(*build(), step, gpu="h100", budget="20MiB", steps=3)
+
+
+def test_a_damaged_plan_is_refused_with_the_field():
+    good = plan_for(Model(), 1, [("host", "gpu", "gpu", "gpu")]).to_dict()
+    for text, reason in (
+        (json.dumps(good)[:-9], "as a plan"),
+        ("[" * 100_000, "nests too deeply"),
+        (json.dumps(good | {"format": 2}), "upgrade"),
+        (json.dumps(good | {"cap": -1}), "plan.cap"),
+        (json.dumps(good | {"state": good["state"] | {"slots": 1}}), "two slots"),
+        (
+            json.dumps(good | {"segments": [{"module": "M", "recompute": [1], "offload": []}]}),
+            r"segments\[0\].recompute",
+        ),
+    ):
+        Path("plan.json").write_text(text)
+        with pytest.raises(BadInput, match=reason):
+            Plan.load("plan.json")
+    Path("plan.json").write_text(json.dumps(good), encoding="utf-16")
+    assert Plan.load("plan.json").to_dict() == good
+
+
+def test_the_validator_rejects_what_the_survey_does_not_allow():
+    plan = plan_for(Model()).to_dict()
+    run = [
+        "M",
+        0,
+        9,
+        9,
+        True,
+        [["mm#0", [], -1, True, 0, 1], ["empty#0", [], -1, False, 1, 2]],
+        [["mm#0", 4], ["mm#0<1", -1]],
+    ]
+    survey = {"runs": [run], "parameters": [["M.w", "M", 0, 1024, 256, True]], "optimizers": [True, True]}
+    chunk = {"weights": "host", "gradients": "gpu", "state": "gpu", "update": "gpu", "parameters": ["M.w"]}
+    state = {
+        "update_in_backward": False,
+        "fused": False,
+        "chunk_bytes": 1024,
+        "slots": 2,
+        "prefetch": 1,
+        "chunks": [chunk],
+    }
+    check_against_survey(
+        plan | {"state": state, "segments": [{"module": "M", "recompute": ["mm#0"], "offload": ["mm#0"]}]},
+        survey,
+        False,
+    )
+    for change, reason in (
+        ({"segments": [{"module": "M", "recompute": ["empty#0"], "offload": []}]}, "cannot be recomputed"),
+        ({"segments": [{"module": "M", "recompute": [], "offload": ["mm#0<1"]}]}, "no activation"),
+        ({"state": state | {"update_in_backward": True}}, "needs its gradients"),
+        ({"state": state | {"chunk_bytes": 512}}, "larger than a slot"),
+    ):
+        with pytest.raises(MemplanError, match=reason):
+            check_against_survey(plan | change, survey, False)
+
+
+@pytest.mark.libraries
+@pytest.mark.parametrize("seed", range(20))
+def test_the_search_is_within_two_percent_of_the_optimum_that_highs_proves(seed):
+    from scipy import optimize
+
+    rng, stages, lanes, slots, options = random.Random(seed), 3, 6, 8, 6
+    groups = []
+    for _ in range(rng.randint(6, 16)):
+        first, size = rng.randrange(slots), rng.uniform(1, 5)
+        kept = [1, *(rng.random() for _ in range(options - 2)), 0]
+        groups.append(
+            [
+                (
+                    [(1 - k) * size * rng.random() * (rng.random() < 0.3) for _ in range(stages * lanes)],
+                    [k * size * (s >= first) + rng.random() / 4 for s in range(slots)],
+                )
+                for k in kept
+            ]
+        )
+    seconds, memory = (np.array([option[part] for group in groups for option in group]).T for part in (0, 1))
+    fixed, capacity = (
+        [float(i % lanes == 0) for i in range(stages * lanes)],
+        memory[-1, ::options].sum() * rng.uniform(0.3, 0.8),
+    )
+
+    picks = _core.choose((fixed, [0] * slots), groups, [capacity] * slots)
+    chosen = [group * options + pick for group, pick in enumerate(picks)]
+    assert memory[:, chosen].sum(1).max() <= capacity
+    ours = (seconds[:, chosen].sum(1) + fixed).reshape(stages, lanes).max(1).sum()
+    count = seconds.shape[1]
+    constraints = [
+        optimize.LinearConstraint(
+            np.hstack([np.kron(np.eye(len(groups)), np.ones(options)), np.zeros((len(groups), stages))]), 1, 1
+        ),
+        optimize.LinearConstraint(np.hstack([memory, np.zeros((slots, stages))]), ub=capacity),
+        optimize.LinearConstraint(
+            np.hstack([seconds, -np.kron(np.eye(stages), np.ones((lanes, 1)))]), ub=-np.array(fixed)
+        ),
+    ]
+    proven = optimize.milp([0] * count + [1] * stages, constraints=constraints, integrality=[1] * count + [0] * stages)
+    assert proven.success and ours <= 1.02 * proven.fun
+
+
+def test_differences_between_runs():
+    assert difference({"a": [3, 4]}, {"a": [3, 4]}) == 0 and difference(
+        {"a": [3, 4.5]}, {"a": [3, 4]}
+    ) == pytest.approx(0.1)
+    assert difference({"a": [float("nan")]}, {"a": [1]}) == difference({}, {"a": [1]}) == float("inf")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("habit", "layers", "budget"),
+    [("", 24, "700MiB"), ("nn.utils.clip_grad_norm_(model.parameters(), 1)", 8, "1200MiB")],
+)
+def test_a_plan_verifies_on_the_gpu(planned, memplan_cli, habit, layers, budget):
+    script, _, plan = planned(budget, habit=habit, layers=layers, rows=2048)
+    found = memplan_cli("verify", "plan.json", script, 2048).report
+    assert found["differences"]["gradients"] < 1e-4 and found["peak_reserved"] == pytest.approx(
+        plan["predicted"]["peak_reserved"], rel=0.01
+    )
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="has a GPU")
+def test_running_needs_a_gpu(write_script):
+    plan_for(Model()).save("plan.json")
+    done = subprocess.run(
+        [sys.executable, "-m", "memplan", "run", "plan.json", write_script("")],
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert done.returncode == 2 and "needs a GPU" in done.stderr
