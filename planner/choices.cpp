@@ -117,15 +117,17 @@ std::optional<Picks> fastest(const Choices& choices, int moves_per_group) {
 
   std::mt19937_64 random(groups);
   const std::size_t moves =
-      std::clamp<std::size_t>(groups, 30, 200) * static_cast<std::size_t>(moves_per_group);
+      std::clamp<std::size_t>(groups, 10, 200) * static_cast<std::size_t>(moves_per_group);
   // The price of overrunning rises while the walk is outside the capacities, and falls while it is
   // inside.
   double price = 1;
-  for (std::size_t move = 0; move < moves; ++move) {
+  // Few groups make a rugged landscape, and leave time to cool it several times.
+  const std::size_t coolings = std::max<std::size_t>(1, 100 / (groups + 4));
+  for (std::size_t move = 0; move < coolings * moves; ++move) {
     const double scale = best ? best_seconds : point.seconds();
     const double temperature =
-        scale / static_cast<double>(groups) * 0.3 *
-        std::pow(1e-3, static_cast<double>(move) / static_cast<double>(moves));
+        scale / static_cast<double>(groups) * 0.5 *
+        std::pow(1e-3, static_cast<double>(move % moves) / static_cast<double>(moves));
     const auto cost = [&] {
       return point.seconds() + price * scale * std::max(0.0, point.overrun());
     };
