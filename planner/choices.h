@@ -11,9 +11,21 @@ namespace memplan::planner {
 // A step is three phases in a row. Each lasts as long as the busiest of its lanes, which run at
 // once.
 enum class Stage : std::uint8_t { kForward, kBackward, kUpdate };
-enum class Lane : std::uint8_t { kCompute, kToDevice, kToHost, kBothWays, kCpu, kPython };
+enum class Lane : std::uint8_t {
+  kCompute,
+  kToDevice,
+  kToHost,
+  kBothWays,
+  kPython,
+  kCpu,
+  // CPU work that can start only in the stage's last half, quarter or eighth, scaled up to the
+  // whole.
+  kCpuInLastHalf,
+  kCpuInLastQuarter,
+  kCpuInLastEighth,
+};
 inline constexpr std::size_t kStages = 3;
-inline constexpr std::size_t kLanes = 6;
+inline constexpr std::size_t kLanes = 9;
 
 struct Load {
   std::array<double, kStages * kLanes> seconds{};

@@ -91,6 +91,30 @@ void hold_gradients(const Step& step, const Packing& packing, const Chunk& chunk
   }
 }
 
+void price_cpu_update(const Step& step, const Chunk& chunk, const StateMode& mode, Cost& cost) {
+  // Beside the copies and the script's own thread, the CPU reaches about 70% of its rate.
+  const double rate = 0.7 * step.gpu.host_giga_updates_per_second * (mode.fused ? 1e9 : 0.25e9);
+  const double seconds = static_cast<double>(chunk.trained_elements) / rate;
+  const Stage stage = mode.in_backward ? Stage::kBackward : Stage::kUpdate;
+  cost.load.on(stage, Lane::kCpu) += seconds;
+  cost.load.on(stage, Lane::kCompute) += 0.1 * seconds;
+  if (!mode.in_backward) return;
+  const double backward = step.timeline.device_seconds(step.begin, step.update_begin) * 2 / 3;
+  const double left = step.timeline.device_seconds(chunk.ready_at, step.update_begin);
+  double scale = 1;
+  for (const Lane lane : {Lane::kCpuInLastHalf, Lane::kCpuInLastQuarter, Lane::kCpuInLastEighth}) {
+    scale *= 2;
+    // Slack of a quarter on each bound covers the chunks that lie just before it.
+    if (left < 1.25 * backward / scale) cost.load.on(stage, lane) += scale * seconds;
+  }
+  // What is left when the backward pass ends is waited for.
+  const double copies =
+      2 * static_cast<double>(chunk.trained) / step.gpu.to_device_gb_per_second * 1e-9;
+  for (const Lane lane : {Lane::kCompute, Lane::kPython}) {
+    cost.load.on(Stage::kUpdate, lane) += std::max(0.0, seconds + copies - left);
+  }
+}
+
 void price(const Step& step, const Packing& packing, std::size_t index, const StateMode& mode,
            const Habits& habits, ChunkOption& option) {
   const Chunk& chunk = packing.chunks[index];
@@ -144,11 +168,8 @@ void price(const Step& step, const Packing& packing, std::size_t index, const St
   const bool is_tail = mode.in_backward && around(step, packing, chunk, 0).end == step.end;
   if (option.cpu_update) {
     cost.host_bytes += option.weights_on_host ? 0 : chunk.trained;
-    cost.copy(is_tail ? Stage::kUpdate : stage, option.weights_on_host ? 0 : chunk.trained, 0, gpu);
-    const double slowness = mode.fused ? 1 : 4;
-    cost.load.on(is_tail ? Stage::kUpdate : stage, Lane::kCpu) +=
-        slowness * static_cast<double>(chunk.trained_elements) / gpu.host_giga_updates_per_second *
-        1e-9;
+    cost.copy(stage, option.weights_on_host ? 0 : chunk.trained, 0, gpu);
+    price_cpu_update(step, chunk, mode, cost);
     return;
   }
   cost.load.on(stage, Lane::kCompute) += update_seconds(step, packing, chunk, mode);

@@ -68,7 +68,7 @@ class Plan:
         *,
         device: str | torch.device | None = None,
     ) -> AppliedPlan:
-        """From now on the model trains under the plan. With `device`, it moves there, as far as the plan has it there."""
+        """From now on the model trains under the plan. With `device`, what the plan keeps there moves there."""
         from memplan._executor.attach import apply_to
 
         return AppliedPlan(apply_to(self.to_dict(), model, optimizer, device))

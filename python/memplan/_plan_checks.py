@@ -14,7 +14,14 @@ _ROWS = [{"module": str, "rows": range(1, 1 << 40)}]
 _SIZE = range(1 << 60)
 _NUMBER = (int, float)
 _CHUNK = {"weights": _PLACE, "gradients": _PLACE, "state": _PLACE, "update": ("gpu", "cpu"), "parameters": [str]}
-_STATE = {"update_in_backward": bool, "fused": bool, "chunk_bytes": range(512, 1 << 44, 512), "slots": range(1 << 16), "prefetch": range(1 << 16), "chunks": [_CHUNK]}  # fmt: skip
+_STATE = {
+    "update_in_backward": bool,
+    "fused": bool,
+    "chunk_bytes": range(512, 1 << 44, 512),
+    "slots": range(1 << 16),
+    "prefetch": range(1 << 16),
+    "chunks": [_CHUNK],
+}
 # A tuple lists alternatives, and {str: ...} is a table with any keys.
 _FORM = {
     "gpu": str,

@@ -19,7 +19,7 @@ def _summary(plan: Fields) -> Iterator[str]:
         yield "The script needs no change."
         return
     before = format_size(int(unplanned.get("peak_reserved", 0)))
-    yield f"With no plan and no limit it would reserve {before}, at {unplanned.get('seconds_per_step', 0):.3f} s a step."
+    yield f"With no plan or limit it would reserve {before}, at {unplanned.get('seconds_per_step', 0):.3f} s a step."
     if host := int(predicted.get("host_bytes", 0)):
         yield f"The host holds {format_size(host)}."
     yield from ("", f"{'saves':>13}{'costs':>11}  measure")

@@ -79,9 +79,7 @@ class _Planning:
         traced = self._trace(survey=wishes)
         assert traced.survey is not None
         if traced.survey["reads_logits"]:
-            self._notes.append(
-                "The script reads the logits, or uses them in a loss other than cross_entropy, so they are computed whole."
-            )
+            self._notes.append("The script reads the logits other than by cross_entropy, so they are computed whole.")
             wishes["logit_bytes"] = 0
             return self._survey(wishes)
         return traced, traced.survey
@@ -99,7 +97,9 @@ class _Planning:
         fields["unplanned"] = {"peak_reserved": before["reserved"], "seconds_per_step": seconds}
         changed = _core.replay(self._plain.trace, _core.Scenario(fields["allocator"], 1 << 58, 0, 0, None))
         saving = before["reserved"] - changed["reserved"] if fields["allocator"] != self._own_allocator else None
-        fields["measures"] = measures_of(fields, saving, before["allocated"], solution, search and search.untouched())
+        fields["measures"] = measures_of(
+            fields, saving, before["allocated"], solution, search.untouched() if search else None
+        )
         if search and solution:
             overhead, low, high = (
                 peaks["reserved"] - solution["peak"],
@@ -151,7 +151,7 @@ class _Planning:
         }
         traced, survey = self._survey(wishes)
         for allocator in dict.fromkeys((self._own_allocator, self._allocator)):
-            blank = self._blank(survey, allocator) | {"chunked_losses": []}
+            blank: Fields = self._blank(survey, allocator) | {"chunked_losses": []}
             as_it_is = self._judge(blank, self._plain)
             if as_it_is.fits and (
                 as_it_is.predicted["peaks"]["retries"] <= _HARMLESS_RETRIES or allocator == self._allocator

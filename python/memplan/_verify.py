@@ -92,7 +92,6 @@ def render(found: Fields) -> str:
         f"  {name:11}{f'differ by {share:.2g} of their size' if share else 'identical'}"
         for name, share in found["differences"].items()
     ]
-    lines.append(
-        f"  {'reserved':11}{format_size(found['peak_reserved'])}, predicted {format_size(int(found['predicted_reserved']))}"
-    )
+    measured, predicted = (format_size(int(found[key])) for key in ("peak_reserved", "predicted_reserved"))
+    lines.append(f"  {'reserved':11}{measured}, predicted {predicted}")
     return "\n".join([*lines, *found["assumptions"]])

@@ -118,5 +118,5 @@ def attach(executor: Executor, before_adopting: Callable[[nn.Module], str | None
         initialize(optimizer, *args, **kwargs)
         executor.watch(optimizer)
 
-    nn.Module.__call__ = call_module
+    nn.Module.__call__ = call_module  # type: ignore[method-assign]
     Optimizer.__init__ = initialize_optimizer  # type: ignore[method-assign, assignment]

@@ -150,8 +150,8 @@ class Executor:
         for key, found in structure.extents_of(args, kwargs).items() if planned else ():
             if key in planned and any(size > most for size, most in zip(found, planned[key], strict=False)):
                 raise BadInput(
-                    f"the plan was made for inputs up to {planned[key][1:]} ({planned[key][0]} elements), and {path} was "
-                    f"given {found[1:]} as {key}: plan again with the largest batch among the traced steps"
+                    f"the plan was made for inputs up to {planned[key][1:]} ({planned[key][0]} elements), and "
+                    f"{path} was given {found[1:]} as {key}: plan again, tracing the largest batch"
                 )
 
     def open_tape(self, device: torch.device, persistent: set[int]) -> Tape | None:

@@ -93,7 +93,7 @@ class View:
 
     def __init__(self, value: Value, tensor: torch.Tensor) -> None:
         self.value = value
-        self.geometry = tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride()
+        self.geometry = tensor.dtype, int(tensor.storage_offset()), tensor.shape, tensor.stride()
 
     def get(self) -> torch.Tensor:
         # Not by recursion: a chain may be longer than Python's stack.

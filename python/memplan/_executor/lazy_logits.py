@@ -14,7 +14,24 @@ from memplan._executor.chunked_loss import Loss, ProjectedLoss, Transform, trans
 from memplan._executor.torch_internals import as_plain_tensors, tree_map_only, version, wrapper
 from memplan.errors import Unsupported
 
-_METADATA = {"shape", "dtype", "device", "ndim", "is_cuda", "is_cpu", "is_meta", "layout", "is_sparse", "is_nested", "size", "dim", "numel", "__len__", "is_floating_point", "element_size"}  # fmt: skip
+_METADATA = {
+    "shape",
+    "dtype",
+    "device",
+    "ndim",
+    "is_cuda",
+    "is_cpu",
+    "is_meta",
+    "layout",
+    "is_sparse",
+    "is_nested",
+    "size",
+    "dim",
+    "numel",
+    "__len__",
+    "is_floating_point",
+    "element_size",
+}
 _RESHAPES = {"view", "reshape", "flatten", "contiguous"}
 _CASTS = {"float", "bfloat16", "half", "double", "to", "type_as"}
 _SCALINGS = {

@@ -85,19 +85,16 @@ class Paged(torch.Tensor):
     def to_host(self) -> torch.Tensor:
         return self.within(self.place.home.on_host()).clone()
 
+    def _as_ordinary(self, copy: torch.Tensor) -> torch.Tensor:
+        return torch.nn.Parameter(copy, self.requires_grad) if isinstance(self, torch.nn.Parameter) else copy
+
     def __reduce_ex__(self, protocol: Any) -> Any:
-        copy = self.to_host()
-        return (
-            torch.nn.Parameter(copy, self.requires_grad) if isinstance(self, torch.nn.Parameter) else copy
-        ).__reduce_ex__(protocol)
+        return self._as_ordinary(self.to_host()).__reduce_ex__(protocol)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
-        copy = self.detach().clone()
-        return memo.setdefault(
-            id(self), torch.nn.Parameter(copy, self.requires_grad) if isinstance(self, torch.nn.Parameter) else copy
-        )  # type: ignore[no-any-return]
+    def __deepcopy__(self, memo: dict[int, torch.Tensor]) -> torch.Tensor:
+        return memo.setdefault(id(self), self._as_ordinary(self.detach().clone()))
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Paged({self.to_host()})"
 
     def tolist(self) -> Any:
@@ -170,5 +167,5 @@ class Spent(torch.Tensor):
             f"else with them, and now {op} uses one: plan again with enough --steps to include this"
         )
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return "Spent()"

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import re
 from typing import Any
 
 import torch
 
 from memplan._executor.torch_internals import unhooked_step
 
-_SEPARABLE = ("Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax", "ASGD", "Muon", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD")  # fmt: skip
+_SEPARABLE = re.compile("Ada(delta|factor|grad|m|mW|max)|A?SGD|Muon|[NR]Adam|RMSprop|Rprop")
 
 
 def is_separable(optimizer: torch.optim.Optimizer) -> bool:
     """Whether each parameter's update is known to depend on that parameter alone."""
     kind = type(optimizer)
-    known = kind.__name__ in _SEPARABLE and kind.__module__.startswith(("torch.optim", "transformers.optimization"))
+    known = bool(_SEPARABLE.fullmatch(kind.__name__)) and kind.__module__.startswith(
+        ("torch.optim", "transformers.optimization")
+    )
     return known and not any(group.get("differentiable") or group.get("capturable") for group in optimizer.param_groups)
 
 
@@ -51,7 +54,7 @@ class PartialStep:
 
     def run(self, updates: list[Update]) -> None:
         optimizer, device = self._optimizer, updates[0].weight.device
-        groups = [group | {"params": []} for group in self._groups]
+        groups: list[dict[str, Any]] = [group | {"params": []} for group in self._groups]
         optimizer.state = collections.defaultdict(dict)
         for update in updates:
             update.weight.grad = update.gradient

@@ -81,7 +81,7 @@ class Call:
 
 
 class Tape(TorchDispatchMode):
-    """An op is "mm#2", the third of its name. A value has its op's key, or that of its first use if it came from outside."""
+    """The keys are those of a plan's segments: see docs/formats.md."""
 
     def __init__(self, device: torch.device, persistent: set[int]) -> None:
         super().__init__()

@@ -23,12 +23,13 @@ __all__ = [
     "tree_map_only",
 ]
 
+_C: Any = torch._C  # its stubs lack some names
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 as_plain_tensors = torch._C.DisableTorchFunctionSubclass
 _IN_PLACE_OR_VIEW = torch._C.DispatchKey.ADInplaceOrView
 
 
-storage_id: Callable[[torch.Tensor], int] = torch._C._storage_address
+storage_id: Callable[[torch.Tensor], int] = _C._storage_address
 
 
 class TorchDispatchMode(_python_dispatch.TorchDispatchMode):
@@ -75,7 +76,7 @@ def in_backward() -> bool:
 def has_saved_tensor_hooks() -> bool:
     return (
         torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
-        or not torch._C._autograd._saved_tensors_hooks_is_enabled()
+        or not _C._autograd._saved_tensors_hooks_is_enabled()
     )
 
 
@@ -98,7 +99,7 @@ def wrapper(cls: type, like: torch.Tensor, device: torch.device) -> Any:
     )
 
 
-def allow_foreach(cls: type) -> None:
+def allow_foreach(cls: type[torch.Tensor]) -> None:
     """So that clipping takes the same kernels as for plain tensors."""
     _foreach_utils._foreach_supported_types.append(cls)
 
@@ -145,7 +146,7 @@ def on_state_dict(module: nn.Module, hook: Callable[..., None]) -> Callable[[], 
 def wrap_moves(wrapper: Callable[..., Any]) -> Callable[[], None]:
     """Around the method behind .to(), .cuda() and .half()."""
     original = nn.Module._apply
-    nn.Module._apply = lambda module, *args, **kwargs: wrapper(original, module, *args, **kwargs)  # type: ignore[assignment, method-assign]
+    nn.Module._apply = lambda module, *args, **kwargs: wrapper(original, module, *args, **kwargs)  # type: ignore[method-assign]
     return lambda: setattr(nn.Module, "_apply", original)
 
 

@@ -69,7 +69,7 @@ class ChunkHome:
 
     def _host(self) -> Host:
         store = self._pager.store
-        return Host(store and store.on_host(self._number), self._pager.chunk_bytes)
+        return Host(store.on_host(self._number) if store else None, self._pager.chunk_bytes)
 
     def on_host(self) -> torch.Tensor:
         return self._host().tensor()

@@ -1,4 +1,4 @@
-"""The warm worker behind `memplan.trace` and planning: imports once, then forks for each job so that none sees another."""
+"""The warm worker: imports once, then forks for each job so that none sees another."""
 
 from __future__ import annotations
 

@@ -33,7 +33,7 @@ class Surveyor(Executor):
     """`wishes` has the room for a chunk of logits (0 for none), and the token chunks to run with."""
 
     def __init__(self, wishes: Fields) -> None:
-        blank = {"models": [], "inputs": {}, "segments": [], "state": None, "chunked_losses": []}
+        blank: Fields = {"models": [], "inputs": {}, "segments": [], "state": None, "chunked_losses": []}
         super().__init__(blank | {"token_chunks": wishes["token_chunks"]}, TracedLink)
         self._wishes = wishes
         self._runs: list[SurveyRun] = []
