@@ -132,6 +132,11 @@ void price(const Step& step, const Packing& packing, std::size_t index, const St
           return run.is_last && step.contains(run.begin);
         }));
     cost.host_bytes += packing.chunk_bytes;
+    // Compute waits for every load, and a few of them are late even on a link with time to spare.
+    const double loading =
+        static_cast<double>(passes * packing.chunk_bytes) / gpu.to_device_gb_per_second * 1e-9;
+    for (const Stage pass : {Stage::kForward, Stage::kBackward})
+      cost.load.on(pass, Lane::kCompute) += 0.06 * loading;
     for (const Stage pass : {Stage::kForward, Stage::kBackward})
       cost.copy(pass, passes * packing.chunk_bytes, 0, gpu);
     if (chunk.trained > 0 && !option.cpu_update)
