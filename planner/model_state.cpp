@@ -181,11 +181,15 @@ void price(const Step& step, const Packing& packing, std::size_t index, const St
   if (option.state_on_host) {
     cost.copy(stage, chunk.state, is_tail ? 0 : chunk.state, gpu);
     if (is_tail) cost.copy(Stage::kUpdate, 0, chunk.state, gpu);
-    // Copies hide best when the chunks that need them are spread evenly, so ties go that way.
+    // State is fetched one chunk ahead, so only the work since the last chunk hides it, and never
+    // wholly. It hides best when such chunks are spread evenly, so ties go that way.
+    const double copying =
+        2 * static_cast<double>(chunk.state) / gpu.both_ways_gb_per_second * 1e-9;
+    const double cover =
+        step.timeline.device_seconds(around(step, packing, chunk, 0).begin, chunk.ready_at);
     const double spread = std::fmod(static_cast<double>(index) * 0.6180339887, 1);
-    cost.load.on(stage, Lane::kCompute) += (0.05 + 0.05 * spread) *
-                                           static_cast<double>(chunk.state) /
-                                           gpu.to_device_gb_per_second * 1e-9;
+    cost.load.on(stage, Lane::kCompute) +=
+        std::max((0.3 + 0.05 * spread) * copying, copying - cover);
   }
   if (chunk.oversize && (option.state_on_host || option.gradients_on_host)) {
     const Bytes visiting =
