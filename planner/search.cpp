@@ -85,6 +85,14 @@ Load stage_seconds(const Step& step, bool with_update) {
   return load;
 }
 
+// The more a plan leans on overlapping copies, the more the model flatters it, so it has to win by
+// more.
+double with_risk(const Solution& solution) {
+  if (!solution.mode) return solution.seconds;
+  return solution.seconds *
+         (1.002 + (solution.mode->streams ? 0.05 : 0) + (solution.mode->slots > 0 ? 0.02 : 0));
+}
+
 Choices with_capacities(Choices choices, Bytes budget, Bytes host_budget) {
   choices.capacities.assign(choices.fixed.bytes.size(),
                             static_cast<double>(std::max<Bytes>(budget, 1)));
@@ -172,9 +180,8 @@ std::optional<Solution> Search::fastest(Bytes budget, Bytes host_budget, int eff
   for (std::size_t i = 0; i < running.size(); ++i) {
     const std::optional<Picks> picks = running[i].get();
     if (!picks) continue;
-    // Later variants do more to the script, so they have to win by a little.
     Solution solution = describe(variants_[i], *picks);
-    if (!best || solution.seconds < 0.998 * best->seconds) best = std::move(solution);
+    if (!best || with_risk(solution) < with_risk(*best)) best = std::move(solution);
   }
   return best;
 }
