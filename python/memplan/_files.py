@@ -67,6 +67,16 @@ def decode_text(data: bytes) -> str:
     return data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig", errors="replace")
 
 
+def read_json(path: Path, limit: int) -> object:
+    text = decode_text(read_limited(path, limit))
+    try:
+        return json.loads(text)
+    except RecursionError:
+        raise BadInput(f"cannot read {path}: it nests too deeply") from None
+    except ValueError as error:
+        raise BadInput(f"cannot read {path} as JSON: {error}") from None
+
+
 def printable(text: str) -> str:
     """Paths may hold bytes that are not UTF-8, and names may hold terminal escapes."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

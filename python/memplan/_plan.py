@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import copy
-import json
 import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from memplan._files import decode_text, read_limited, write_json
+from memplan._files import read_json, write_json
 from memplan._plan_checks import check_form
 from memplan._plan_text import render
 from memplan.errors import BadInput
@@ -47,13 +46,11 @@ class Plan:
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> Plan:
-        text = decode_text(read_limited(Path(path), _MAX_BYTES))
+        fields: Any = read_json(Path(path), _MAX_BYTES)
         try:
-            return Plan(json.loads(text))
-        except RecursionError:
-            raise BadInput(f"cannot read {path}: it nests too deeply") from None
-        except ValueError as error:
-            raise BadInput(f"cannot read {path} as a plan: {error}") from None
+            return Plan(fields)
+        except BadInput as error:
+            raise BadInput(f"cannot read {path}: {error}") from None
 
     def save(self, path: str | os.PathLike[str]) -> None:
         write_json(Path(path), self._fields)

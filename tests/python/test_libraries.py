@@ -1,5 +1,6 @@
 """Training loops of other libraries, traced as they are."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -94,3 +95,36 @@ def test_experts_in_a_python_loop_follow_the_routing_policy(trace):
     """
     balanced, worst = trace(source).report, trace(source, "--routing", "worst").report
     assert balanced["peak_allocated"] < worst["peak_allocated"]
+
+
+@pytest.mark.parametrize(
+    "adapter", ["", "import peft; model = peft.get_peft_model(model, peft.LoraConfig(target_modules='all-linear'))"]
+)
+def test_trainer_is_planned_with_its_evaluation_and_checkpoints(memplan_cli, write_script, adapter):
+    script = write_script(f"""{LLAMA}
+    config.num_hidden_layers, data = 6, [{{"input_ids": torch.arange(1024), "labels": torch.arange(1024)}}] * 32
+    model = transformers.LlamaForCausalLM(config)
+    {adapter}
+    arguments = transformers.TrainingArguments("out", max_steps=3, save_steps=2, eval_steps=2, eval_strategy="steps", bf16=True, report_to=[])
+    transformers.Trainer(model, arguments, train_dataset=data, eval_dataset=data[:8]).train()
+    """)
+    report = memplan_cli("plan", "--gpu", "h100", "--budget", "900MiB", "-o", "plan.json", script).report
+    plan = json.loads(Path("plan.json").read_text())
+    assert report["peak_reserved"] <= 900 << 20 < plan["unplanned"]["peak_reserved"] and plan["segments"]
+
+
+def test_a_timm_model_is_planned(memplan_cli, write_script):
+    script = write_script("""
+    import timm
+    model = timm.create_model("convnext_atto", drop_path_rate=0.1).cuda()
+    optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
+    for _ in range(3):
+        model(torch.randn(128, 3, 224, 224, device="cuda")).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    """)
+    assert (
+        memplan_cli("plan", "--gpu", "h100", "--budget", "1800MiB", "-o", "plan.json", script).report["peak_reserved"]
+        <= 1800 << 20
+    )
+    assert len(json.loads(Path("plan.json").read_text())["segments"]) > 3

@@ -145,7 +145,7 @@ def test_the_python_api_plans_a_model_on_the_cpu_and_trains_it_the_same():
 def test_a_damaged_plan_is_refused_with_the_field():
     good = plan_for(Model(), 1, [("host", "gpu", "gpu", "gpu")]).to_dict()
     for text, reason in (
-        (json.dumps(good)[:-9], "as a plan"),
+        (json.dumps(good)[:-9], "as JSON"),
         ("[" * 100_000, "nests too deeply"),
         (json.dumps(good | {"format": 2}), "upgrade"),
         (json.dumps(good | {"cap": -1}), "plan.cap"),

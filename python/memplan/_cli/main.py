@@ -9,12 +9,13 @@ from typing import Annotated
 
 import typer
 
-from memplan._cli import measurements, plans, predictions, recordings
+from memplan._cli import configs, measurements, plans, predictions, recordings
 from memplan._cli.options import SCRIPT_COMMAND, tell
 from memplan.errors import MemplanError
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command(context_settings=SCRIPT_COMMAND)(predictions.trace)
+app.command()(configs.estimate)
 app.command()(recordings.replay)
 app.command()(recordings.explain)
 app.command(context_settings=SCRIPT_COMMAND)(plans.plan)
