@@ -42,7 +42,7 @@ def test_a_flag_beats_the_file_and_an_adapter_is_read(estimate):
         "--batch",
         1,
         "--seq",
-        64,
+        "2k",
         "--dtype",
         "fp32",
         "--lora",
