@@ -28,9 +28,11 @@ Watch& watch() {
 class Listener final : public c10::OpRegistrationListener {
  public:
   void onOperatorRegistered(const c10::OperatorHandle& op) override {
-    // These namespaces are made of ATen calls, which are traced one by one.
-    const std::string& name = op.operator_name().name;
-    if (name.starts_with("aten::") || name.starts_with("prims::")) return;
+    // These are made of ATen calls, which are traced one by one, and of collectives, which the
+    // Python package serves.
+    for (const char* prefix : {"aten::", "prims::", "fsdp::", "_dtensor::", "c10d", "_c10d"}) {
+      if (op.operator_name().name.starts_with(prefix)) return;
+    }
     const std::scoped_lock lock(watch().mutex);
     watch().pending.push_back(op.operator_name());
   }
@@ -60,10 +62,6 @@ void guard(const c10::OperatorHandle& handle) {
                       op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER,
                                                                     DispatchKey::BackendSelect),
                                          stack);
-                    } else if (op.operator_name().name.find("c10d") != std::string::npos) {
-                      refuse(
-                          "collectives on CUDA tensors are not modelled: trace the script as one "
-                          "process, without torch.distributed");
                     } else {
                       (*traced)(*stack);
                     }

@@ -13,6 +13,8 @@
 namespace memplan::tracer {
 namespace {
 
+c10::DeviceIndex own_index = 0;
+c10::DeviceIndex node_size = 1;
 thread_local StreamId thread_stream = 0;
 thread_local PrivatePool thread_pool;
 
@@ -83,6 +85,23 @@ class PinnedAllocator final : public c10::Allocator {
 
 }  // namespace
 
+c10::Device own_device() { return {c10::kCUDA, own_index}; }
+
+c10::DeviceIndex device_count() { return node_size; }
+
+void choose_device(c10::DeviceIndex index, c10::DeviceIndex count) {
+  own_index = index;
+  node_size = count;
+}
+
+void check_device(c10::DeviceIndex index) {
+  if (index < node_size) return;
+  const std::string used = "it uses " + c10::Device(c10::kCUDA, index).str();
+  refuse(node_size == 1
+             ? used + ", and a process has one GPU: use cuda:0, or --world-size for torchrun"
+             : used + ", which a node does not have: use LOCAL_RANK, or raise --node-size");
+}
+
 c10::Allocator* device_allocator() {
   static auto* const allocator = new DeviceAllocator;
   return allocator;
@@ -101,7 +120,7 @@ c10::DataPtr allocate_device(Allocation allocation) {
     address =
         next_address.fetch_add(static_cast<std::uintptr_t>(round_up(allocation.upper_bytes, 512)));
   }
-  return {std::bit_cast<void*>(address), block.release(), free_block, kDevice};
+  return {std::bit_cast<void*>(address), block.release(), free_block, own_device()};
 }
 
 Block& block_of(const c10::StorageImpl& storage) {

@@ -8,7 +8,12 @@
 
 namespace memplan::tracer {
 
-inline const c10::Device kDevice(c10::kCUDA, 0);
+// The process's own GPU. Under torchrun it is one of a node's several, and need not be the first.
+c10::Device own_device();
+c10::DeviceIndex device_count();
+void choose_device(c10::DeviceIndex index, c10::DeviceIndex count);
+// Refuses a GPU that the node does not have.
+void check_device(c10::DeviceIndex index);
 
 // What stands behind a device pointer. The pointer itself is unique, and faults if it is read.
 struct Block {

@@ -11,6 +11,7 @@
 namespace memplan::tracer {
 
 void install_runtime();
+void install_ddp_timer();
 void install_attention_choice();
 void install_recurrent_kernels();
 void install_storage_kernels();

@@ -60,7 +60,7 @@ Tensor dropout_state(double dropout, bool train) {
   static auto* const state = new std::pair<std::uint32_t, Tensor>;
   if (state->first != session().number && train && dropout > 0) {
     *state = {session().number, at::_cudnn_init_dropout_state(
-                                    dropout, train, 0, at::device(kDevice).dtype(c10::kByte))};
+                                    dropout, train, 0, at::device(own_device()).dtype(c10::kByte))};
     label(state->second, Category::kWorkspace, "cuDNN dropout state");
   }
   return state->first == session().number ? state->second : Tensor();

@@ -21,23 +21,20 @@ using c10::Device;
 using c10::DeviceIndex;
 using c10::Stream;
 
-Stream stream_with(c10::StreamId id) { return Stream(Stream::UNSAFE, kDevice, id); }
+Stream stream_with(c10::StreamId id) { return Stream(Stream::UNSAFE, own_device(), id); }
 
 class DeviceGuard final : public c10::impl::DeviceGuardImplInterface {
  public:
   [[nodiscard]] c10::DeviceType type() const override { return c10::kCUDA; }
-  [[nodiscard]] DeviceIndex deviceCount() const noexcept override { return 1; }
-  [[nodiscard]] Device getDevice() const override { return kDevice; }
+  [[nodiscard]] DeviceIndex deviceCount() const noexcept override { return device_count(); }
+  [[nodiscard]] Device getDevice() const override { return own_device(); }
   void uncheckedSetDevice(Device /*device*/) const noexcept override {}
 
-  void setDevice(Device device) const override {
-    if (device.index() > 0)
-      refuse("it uses " + device.str() + ", and a trace has one GPU: use cuda:0");
-  }
+  void setDevice(Device device) const override { check_device(device.index()); }
 
   [[nodiscard]] Device exchangeDevice(Device device) const override {
     setDevice(device);
-    return kDevice;
+    return own_device();
   }
 
   [[nodiscard]] Stream getStream(Device /*device*/) const override {
@@ -97,7 +94,7 @@ class DeviceGuard final : public c10::impl::DeviceGuardImplInterface {
 // Keeps a seed and an offset, in CUDA's 16-byte format, and draws nothing.
 class Generator final : public c10::GeneratorImpl {
  public:
-  Generator() : GeneratorImpl(kDevice, c10::DispatchKeySet(c10::DispatchKey::CUDA)) {}
+  Generator() : GeneratorImpl(own_device(), c10::DispatchKeySet(c10::DispatchKey::CUDA)) {}
 
   void set_current_seed(std::uint64_t seed) override { state_ = {seed, 0}; }
   void set_offset(std::uint64_t offset) override { state_[1] = offset; }
@@ -149,12 +146,12 @@ class Hooks final : public at::CUDAHooksInterface {
   [[nodiscard]] std::string showConfig() const override { return "  - memplan's virtual GPU\n"; }
 
   [[nodiscard]] bool hasPrimaryContext(DeviceIndex /*device*/) const override { return true; }
-  [[nodiscard]] DeviceIndex current_device() const override { return 0; }
-  [[nodiscard]] DeviceIndex getCurrentDevice() const override { return 0; }
-  [[nodiscard]] DeviceIndex deviceCount() const override { return 1; }
-  [[nodiscard]] int getNumGPUs() const override { return 1; }
+  [[nodiscard]] DeviceIndex current_device() const override { return own_device().index(); }
+  [[nodiscard]] DeviceIndex getCurrentDevice() const override { return own_device().index(); }
+  [[nodiscard]] DeviceIndex deviceCount() const override { return device_count(); }
+  [[nodiscard]] int getNumGPUs() const override { return device_count(); }
   void deviceSynchronize(DeviceIndex /*device*/) const override {}
-  Device getDeviceFromPtr(void* /*pointer*/) const override { return kDevice; }
+  Device getDeviceFromPtr(void* /*pointer*/) const override { return own_device(); }
 
   [[nodiscard]] c10::Allocator* getCUDADeviceAllocator() const override {
     return device_allocator();

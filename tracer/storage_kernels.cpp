@@ -47,7 +47,7 @@ void set_storage(const at::Tensor& self, Arguments arguments) {
       arguments.empty() ? make_storage(0, device_allocator()) : arguments[0].toStorage();
   TORCH_CHECK(storage.device_type() == c10::kCUDA,
               "Attempted to set the storage of a tensor on "
-              "cuda:0 to a storage on ",
+              "cuda to a storage on ",
               storage.device());
   const bool shaped = arguments.size() == 4;
   const at::DimVector sizes =

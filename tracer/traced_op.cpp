@@ -111,14 +111,18 @@ void keep_for_good(c10::Storage storage) {
 
 void check_devices(const OpTraits& op, Arguments arguments) {
   for (const c10::IValue& argument : arguments) {
-    if (argument.isDevice() && argument.toDevice().index() > 0) {
-      refuse("it uses " + argument.toDevice().str() + ", and a trace has one GPU: use cuda:0");
+    if (argument.isDevice() && argument.toDevice().is_cuda() && argument.toDevice().has_index()) {
+      check_device(argument.toDevice().index());
+      if (argument.toDevice() != own_device()) {
+        recorder().assume("What a rank puts on another rank's GPU is counted on its own.",
+                          current_site());
+      }
     }
     for_each_torch_tensor(argument, [&](const at::Tensor& tensor) {
       TORCH_CHECK(
           !tensor.defined() || tensor.is_cuda() || tensor.dim() == 0 || op.takes_host_tensors,
-          "Expected all tensors to be on the same device, but ", op.name,
-          " got tensors on cuda:0 and on ", tensor.device());
+          "Expected all tensors to be on the same device, but ", op.name, " got tensors on ",
+          own_device(), " and on ", tensor.device());
     });
   }
 }

@@ -20,6 +20,7 @@ Session& mutable_session() {
 
 void install() {
   install_runtime();
+  install_ddp_timer();
   install_attribution();
   install_attention_choice();
   install_recurrent_kernels();

@@ -189,9 +189,9 @@ c10::Stack index_with_positions(TracedOp& op, Arguments arguments) {
                         " does not match the shape of the indexed tensor ", self.sizes());
       const at::Tensor found = at::nonzero(index);
       for (std::int64_t dim = 0; dim < index.dim(); ++dim)
-        positions.push_back(found.select(1, dim).to(kDevice));
+        positions.push_back(found.select(1, dim).to(own_device()));
     } else {
-      positions.push_back(index.to(kDevice));
+      positions.push_back(index.to(own_device()));
     }
   }
   c10::Stack stack = arguments.vec();
@@ -212,7 +212,7 @@ c10::Stack index_put(TracedOp& op, Arguments arguments) {
     return {self.masked_fill_(mask, value.item())};
   }
   c10::Stack moved = arguments.vec();
-  if (self.is_cuda() && value.is_cpu() && value.dim() == 0) moved[2] = value.to(kDevice);
+  if (self.is_cuda() && value.is_cpu() && value.dim() == 0) moved[2] = value.to(own_device());
   return index_with_positions(op, moved);
 }
 

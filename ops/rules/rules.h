@@ -28,11 +28,13 @@ void add_normalization(Table& table);
 void add_recurrent(Table& table);
 void add_reduction(Table& table);
 void add_resampling(Table& table);
+void add_sharding(Table& table);
 void add_sorting(Table& table);
 
 inline constexpr std::array kFamilies{
-    add_attention, add_convolution,   add_elementwise, add_embedding, add_indexing,   add_loss,
-    add_matmul,    add_normalization, add_recurrent,   add_reduction, add_resampling, add_sorting};
+    add_attention,  add_convolution, add_elementwise,   add_embedding, add_indexing,
+    add_loss,       add_matmul,      add_normalization, add_recurrent, add_reduction,
+    add_resampling, add_sharding,    add_sorting};
 
 // Allocates the results and nothing else.
 inline void results_only(Sketch& s) { s.outputs(); }

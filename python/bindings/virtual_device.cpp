@@ -67,6 +67,11 @@ void bind_virtual_device(py::module_& module) {
       .def(py::init<const std::string&>())
       .def("stats", &LiveAllocator::stats)
       .def("reset_peaks", &LiveAllocator::reset_peaks);
+  module.def("choose_device", tracer::choose_device);
+  module.def("check_device", tracer::check_device);
+  module.def("own_device", [] { return tracer::own_device().index(); });
+  module.def("device_count", tracer::device_count);
+  module.def("is_known", [](std::uintptr_t tensor) { return tracer::is_known(tensor_at(tensor)); });
   module.def("empty_cache", [] { recorder().mark(EventKind::kEmptyCache); });
   module.def("synchronize", [] { recorder().mark(EventKind::kSynchronize); });
   module.def("set_limit", [](Bytes cap) {

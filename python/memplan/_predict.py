@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 from memplan import _core
@@ -52,10 +53,15 @@ def _cause(failure: dict[str, Any], limit: int, growth: dict[str, Any] | None, d
     return Shortage(*figures, leaked=growth["leaked"] if growth else 0, demand=demand).cause
 
 
-def _unexplained(trace: _core.Trace) -> int:
-    """How much more a recorded run may have held than its replay shows."""
-    written = trace.properties.get("unexplained", "")
-    return int(written) if written.isdecimal() and len(written) < 20 else 0
+def _bytes_in(trace: _core.Trace, name: str) -> int:
+    written = trace.properties.get(name, "")
+    return min(int(written), 1 << 59) if written.isdecimal() and len(written) < 20 else 0
+
+
+def _beside_nccl(gpu: GpuProfile, trace: _core.Trace) -> GpuProfile:
+    context = min(gpu.context + _bytes_in(trace, "nccl"), gpu.total_memory - 2)
+    margin = min(gpu.context_margin + _bytes_in(trace, "nccl_margin"), gpu.total_memory - 1 - context)
+    return dataclasses.replace(gpu, context=context, context_margin=margin)
 
 
 def build_report(
@@ -66,11 +72,15 @@ def build_report(
     notes: list[str],
     planned: dict[str, Any] | None = None,
 ) -> Report:
-    scenario = scenario_for(gpu, allocator, budget)
+    shared = _beside_nccl(gpu, trace)
+    scenario = scenario_for(shared, allocator, budget)
     predicted = _core.predict(trace, scenario)
     peaks, whole_run, failure = predicted["peaks"], predicted["whole_run"], predicted["failure"]
     what_ifs, lower_bound = _core.what_ifs(trace, scenario), _core.lower_bound(trace)
-    if predicted["verdict"] == "fits" and _unexplained(trace) > max(0, predicted["limit"] - peaks["reserved"]):
+    # A recorded run may have held more than its replay shows.
+    if predicted["verdict"] == "fits" and _bytes_in(trace, "unexplained") > max(
+        0, predicted["limit"] - peaks["reserved"]
+    ):
         predicted |= {"verdict": "too_close", "needed": what_ifs[0]["needed"]}
 
     assumptions = [*notes, *trace.assumptions, *_assumptions(gpu, predicted, budget)]
@@ -97,7 +107,7 @@ def build_report(
         "peak_allocated": peaks["allocated"],
         "peak_reserved": peaks["reserved"],
         "peak_requested": peaks["requested"],
-        "peak_process": peaks["reserved"] + gpu.context,
+        "peak_process": peaks["reserved"] + shared.context,
         "peak_pinned": predicted["peak_pinned"] + int((planned or {}).get("host_bytes", 0)),
         "seconds_per_step": (planned or {}).get("seconds_per_step", _core.seconds_per_step(trace) or None),
         "retries": peaks["retries"],
@@ -112,6 +122,9 @@ def build_report(
         "lower_bound": lower_bound,
         "what_ifs": what_ifs,
         "remedies": remedies(cause or ("leaking" if growth else None), what_ifs),
+        "world_size": 1,
+        "rank": 0,
+        "ranks": [],
         "ops": trace.op_counts,
         "assumptions": assumptions,
     }

@@ -41,6 +41,14 @@ def _headline(report: Fields) -> str:
     return f"TOO CLOSE TO CALL on {gpu}: {needs}. It probably {'fails' if report['out_of_memory'] else 'fits'}."
 
 
+def _ranks(report: Fields) -> Iterator[str]:
+    yield from ("", f"That is rank {report['rank']}, the worst of {report['world_size']}.")
+    yield f"{'rank':>7}{'allocated':>13}{'reserved':>13}"
+    for row in report["ranks"]:
+        sizes = f"{format_size(row['peak_allocated']):>13}{format_size(row['peak_reserved']):>13}"
+        yield f"{row['rank']:7}{sizes}  {row['verdict'].replace('_', ' ')}"
+
+
 def _failure(failure: Fields) -> Iterator[str]:
     yield ""
     yield (
@@ -130,6 +138,8 @@ def _basis(report: Fields) -> Iterator[str]:
 
 def render(report: Fields) -> str:
     lines = [_headline(report)]
+    if report["ranks"]:
+        lines += _ranks(report)
     if report["failure"]:
         lines += _failure(report["failure"])
     lines += _peaks(report)

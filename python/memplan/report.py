@@ -32,6 +32,9 @@ class Report:
         self._fields = fields
         vars(self).update(copy.deepcopy(fields))
 
+    def _with(self, **fields: Any) -> Report:
+        return Report(self._trace, self._scenario, self._fields | fields)
+
     def to_dict(self) -> dict[str, Any]:
         """The fields that `--json` writes."""
         return copy.deepcopy(self._fields)

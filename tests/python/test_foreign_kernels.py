@@ -36,7 +36,7 @@ def test_custom_op_uses_its_shape_rule(trace):
         ('torch.empty(4, device="cuda:1")', "use cuda:0"),
         ("nn.Embedding(9, 9, sparse=True).cuda()(torch.tensor([1]).cuda()).sum().backward()", "sparse=False"),
         ("torch.cuda.CUDAGraph()", "eagerly"),
-        ('torch.distributed.init_process_group("nccl")', "one process"),
+        ('torch.distributed.init_process_group("nccl")', "--world-size"),
     ],
 )
 def test_refusals_give_the_remedy(trace, source, remedy):

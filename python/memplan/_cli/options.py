@@ -25,6 +25,10 @@ Routing = Annotated[str, typer.Option(metavar="balanced|worst", help="How tokens
 Json = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Also write the report as JSON.")]
 SaveTrace = Annotated[Path | None, typer.Option(metavar="FILE", help="Save the trace, for `memplan replay`.")]
 SaveSnapshot = Annotated[Path | None, typer.Option(metavar="FILE", help="Save a snapshot, for PyTorch's viewer.")]
+NodeSize = Annotated[int, typer.Option(metavar="N", help="GPUs in each machine.")]
+NcclMemory = Annotated[
+    str | None, typer.Option(metavar="SIZE", help="What NCCL holds for each communicator. Default: 512MiB.")
+]
 Device = Annotated[int | None, typer.Option(metavar="N", help="Of a snapshot. Default: the failed or fullest one.")]
 
 

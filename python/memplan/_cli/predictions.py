@@ -13,7 +13,10 @@ from memplan._cli import options
 from memplan._cli.outputs import check_outputs, conclude
 from memplan._plan import Plan
 from memplan._settings import DEFAULT_STEPS, Settings
+from memplan._trace_ranks import trace_ranks
 from memplan._trace_script import trace_script
+from memplan._world import NODE_SIZE, World
+from memplan.errors import BadInput
 
 
 def trace(
@@ -31,6 +34,10 @@ def trace(
         Path | None, typer.Option("--plan", metavar="PLAN", help="Predict the run under this plan.")
     ] = None,
     measure: Annotated[bool, typer.Option("--measure", help="Measure uncached ops on the local GPU first.")] = False,
+    world_size: Annotated[int | None, typer.Option(metavar="N", help="Run it as torchrun would, on N GPUs.")] = None,
+    rank: Annotated[list[int] | None, typer.Option(metavar="N", help="Trace this rank; may be repeated.")] = None,
+    node_size: options.NodeSize = NODE_SIZE,
+    nccl_memory: options.NcclMemory = None,
 ) -> None:
     """Run a training script with no GPU, and say whether it fits and why.
 
@@ -39,7 +46,16 @@ def trace(
     fields = Plan.load(plan).to_dict() if plan else None
     settings = Settings.parse(gpu or (fields["gpu"] if fields else None), budget, allocator, steps, routing)
     check_outputs(script, json, save_trace, save_snapshot)
-    run = functools.partial(trace_script, script, arguments or [], settings, options.tell, fields)
-    if measure:
-        calibrate(run, settings.gpu, options.tell)
-    conclude(run().report(settings, fields), json, save_trace, save_snapshot)
+    if world_size is not None:
+        if plan or measure:
+            raise BadInput("--plan and --measure are for one GPU: leave them out, or see `memplan parallel`")
+        world = World.parse(world_size, node_size, nccl_memory, settings.gpu.total_memory)
+        report = trace_ranks(script, arguments or [], settings, world, rank or [], options.tell)
+    elif rank:
+        raise BadInput("--rank needs --world-size")
+    else:
+        run = functools.partial(trace_script, script, arguments or [], settings, options.tell, fields)
+        if measure:
+            calibrate(run, settings.gpu, options.tell)
+        report = run().report(settings, fields)
+    conclude(report, json, save_trace, save_snapshot)

@@ -18,7 +18,8 @@ def trace_script(session: Session, argv: list[str]) -> None:
     run_as_main(argv)
 
 
-def main(_: Channel, folder: str) -> None:
+def main(channel: Channel, folder: str) -> None:
     job = Job(Path(folder))
     settings, details = job.request()
-    Session(job, settings).run(lambda session: trace_script(session, details["argv"]))
+    session = Session(job, settings, channel if details.get("rank") else None)
+    session.run(lambda _: trace_script(session, details["argv"]), traceback_in_error=details.get("quiet", False))

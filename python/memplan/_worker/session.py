@@ -10,7 +10,7 @@ import sys
 import traceback
 from collections.abc import Callable
 from types import ModuleType
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from memplan import _core
 from memplan._build_check import check_torch
@@ -18,10 +18,12 @@ from memplan._cache import Cache, Measurement
 from memplan._files import printable
 from memplan._gpu_profile import GpuProfile
 from memplan._job import Job
+from memplan._process import Channel
 from memplan._settings import Settings, allocator_from
 from memplan._sources import classify, is_installed
 from memplan._worker import overlay_calls
 from memplan._worker.overlay import Overlay
+from memplan._worker.peers import Peers
 from memplan.errors import MemplanError, ScriptFailed, Unsupported
 
 if TYPE_CHECKING:
@@ -64,7 +66,8 @@ def _explain(error: BaseException) -> MemplanError:
 
 
 class Session:
-    def __init__(self, job: Job, settings: Settings) -> None:
+    def __init__(self, job: Job, settings: Settings, channel: Channel | None = None) -> None:
+        self._peers = Peers(channel)
         self._job = job
         self._settings = settings
         self._gpu = settings.gpu
@@ -73,6 +76,7 @@ class Session:
         self._unmeasured: list[str] = []
         self._measured: dict[str, Measurement] = {}
         self.executor: Executor | None = None
+        self.findings: dict[str, Any] | None = None
 
     def run(self, program: Callable[[Session], None], traceback_in_error: bool = False) -> NoReturn:
         try:
@@ -96,7 +100,7 @@ class Session:
         take_over(self._gpu)
         from memplan import _tracer
         from memplan._worker import checkpoints
-        from memplan._worker.torch_internals import cuda_memory
+        from memplan._worker.torch_internals import cuda_memory, process_groups
         from memplan._worker.training import Training
 
         _tracer.start(self._gpu, self._settings.routing == "worst", self._find_measurement)
@@ -107,10 +111,13 @@ class Session:
         self._overlay.on_divert = checkpoints.note_diverted
         overlay_calls.install(self._overlay)
         checkpoints.install(self._overlay)
-        self._prepare_executor()
-
-    def _prepare_executor(self) -> None:
         details = self._job.request()[1]
+        self._collectives = process_groups.install(self._peers)
+        if details.get("rank"):
+            process_groups.become_rank(*details["rank"])
+        self._prepare_executor(details)
+
+    def _prepare_executor(self, details: dict[str, Any]) -> None:
         if details.get("survey") is not None:
             from memplan._worker.survey import Surveyor
 
@@ -163,14 +170,17 @@ class Session:
                 notes += ("The script put nothing on the GPU: check that it selects the cuda device.",)
             elif not self.training.steps:
                 notes += ("No training step was seen, so this covers only what the script did run.",)
-            trace.assumptions = [*notes, *trace.assumptions]
             trace.properties = {"allocator": printable(self._allocator())}
+            if self._collectives.largest_group > 1:
+                trace.properties |= {"communicators": str(len(self._collectives.communicators))}
+                notes += ("Other ranks are taken to hold the same values, and collectives to take no time.",)
+            trace.assumptions = [*notes, *trace.assumptions]
             self._job.unmeasured.write_text("".join(f"{call}\n" for call in self._unmeasured))
             modules = [
                 (name, vars(module)) for name, module in list(sys.modules.items()) if isinstance(module, ModuleType)
             ]
             libraries = [name for name, contents in modules if is_installed(str(contents.get("__file__")))]
-            survey = self.executor.result() if self.executor and hasattr(self.executor, "result") else None
+            survey = self.executor.result() if self.executor and hasattr(self.executor, "result") else self.findings
             self._job.findings.write_text(json.dumps([libraries, survey]))
             self._job.payload.write_bytes(trace.encode())
             self._job.payload.replace(self._job.trace)

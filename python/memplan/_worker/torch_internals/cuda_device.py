@@ -19,11 +19,15 @@ _RNN_MODES = ("RNN_RELU", "RNN_TANH", "LSTM", "GRU")
 _properties = types.SimpleNamespace()
 
 
+def own_device() -> torch.device:
+    return torch.device("cuda", _tracer.own_device())
+
+
 class Stream(torch.Stream):
     def __new__(cls, device: Any = None, priority: int = 0, **identity: int) -> Self:
         if identity:
             return super().__new__(cls, **identity)
-        return super().__new__(cls, torch.device("cuda", 0), priority=priority)
+        return super().__new__(cls, own_device(), priority=priority)
 
     @property
     def cuda_stream(self) -> int:
@@ -41,7 +45,7 @@ class Stream(torch.Stream):
 
 class Event(torch.Event):
     def __new__(cls, enable_timing: bool = False, *_: Any, **__: Any) -> Self:
-        return super().__new__(cls, torch.device("cuda", 0), enable_timing=enable_timing)
+        return super().__new__(cls, own_device(), enable_timing=enable_timing)
 
     def record(self, stream: torch.Stream | None = None) -> None:
         super().record(stream or torch.cuda.current_stream())
@@ -72,13 +76,17 @@ def describe(gpu: GpuProfile) -> None:
 
 
 def _select_device(index: int) -> int:
-    if index > 0:
-        _tracer.refuse(f"it uses cuda:{index}, and a trace has one GPU: use cuda:0")
-    return 0 if index == 0 else -1
+    _tracer.check_device(min(index, 127))
+    return _tracer.own_device() if index >= 0 else -1
 
 
 def _current_stream(_: int) -> tuple[int, int, int]:
-    return torch._C._accelerator_getStream(0).stream_id, 0, _CUDA
+    return torch._C._accelerator_getStream(_tracer.own_device()).stream_id, _tracer.own_device(), _CUDA
+
+
+def choose_device(index: int, count: int) -> None:
+    _tracer.choose_device(index, count)
+    replace(torch.cuda, default_generators=(torch.Generator("cuda"),) * count)
 
 
 def _nothing(*_: Any, **__: Any) -> None:
@@ -94,14 +102,14 @@ def _patch_runtime() -> None:
     torch.cuda.is_available()
     replace(
         torch._C,
-        _cuda_getDevice=lambda: 0,
+        _cuda_getDevice=_tracer.own_device,
         _cuda_setDevice=_select_device,
         _cuda_exchangeDevice=_select_device,
         _cuda_maybeExchangeDevice=_select_device,
         _cuda_hasPrimaryContext=lambda _: True,
         _cuda_synchronize=_tracer.synchronize,
         _cuda_getCurrentStream=_current_stream,
-        _cuda_getDefaultStream=lambda _: (0, 0, _CUDA),
+        _cuda_getDefaultStream=lambda _: (0, _tracer.own_device(), _CUDA),
         _cuda_setStream=lambda **identity: torch._C._accelerator_setStream(torch.Stream(**identity)),
         _cuda_isCurrentStreamCapturing=lambda: False,
         _cuda_clearCublasWorkspaces=_tracer.clear_blas_workspaces,
@@ -121,11 +129,11 @@ def _patch_runtime() -> None:
         _maybe_exchange_device=_select_device,
         _get_device_properties=lambda _: _properties,
         is_available=lambda: True,
-        device_count=lambda: 1,
+        device_count=_tracer.device_count,
         is_current_stream_capturing=lambda: False,
         get_arch_list=lambda: [f"sm_{_properties.major}{_properties.minor}"],
-        default_generators=(torch.Generator("cuda"),),
     )
+    choose_device(0, 1)
     replace(torch.cuda.random, device_count=torch.cuda.device_count)
     for module in (torch.cuda, torch.cuda.streams):
         replace(module, Stream=Stream, Event=Event)

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from memplan import _tracer
 from memplan._worker.patching import Function, after_import, wrap
+from memplan._worker.torch_internals.cuda_device import own_device
 from memplan._worker.torch_internals.tensors import forget
 
 # c10::cuda::device_count, which every extension that launches kernels on tensors links to.
@@ -54,8 +55,8 @@ def _skip_triton(runtime: Any) -> None:
 
     driver = types.SimpleNamespace(
         get_current_target=target,
-        get_current_device=lambda: 0,
-        get_active_torch_device=lambda: torch.device("cuda", 0),
+        get_current_device=_tracer.own_device,
+        get_active_torch_device=own_device,
         get_benchmarker=lambda: None,
     )
     runtime.driver.set_active(driver)
@@ -98,19 +99,8 @@ def _run_compiled_code_eagerly() -> None:
     torch._C._jit_set_texpr_fuser_enabled(False)
 
 
-def _refuse_process_groups() -> None:
-    def refuse(original: Function, backend: object = None, *args: Any, **kwargs: Any) -> Any:
-        if str(backend) != "gloo":
-            _tracer.refuse("torch.distributed on GPUs is not modelled: trace the script as one process, without it")
-        return original(backend, *args, **kwargs)
-
-    if torch.distributed.is_available():
-        wrap(torch.distributed, "init_process_group")(refuse)
-
-
 def install() -> None:
     _guard_custom_ops()
     _guard_extensions()
     _run_compiled_code_eagerly()
-    _refuse_process_groups()
     after_import("triton.runtime", _skip_triton)

@@ -15,13 +15,18 @@ from memplan._worker.patching import Function, wrap
 
 def label(category: str, tensors: Iterable[tuple[torch.Tensor, str]]) -> None:
     with torch._C.DisableTorchFunction():
-        alive = list(tensors)
+        # A DTensor's memory is its local shard's.
+        alive = [(getattr(tensor, "_local_tensor", tensor), name) for tensor, name in tensors]
         _tracer.label(category, [(tensor._cdata, name) for tensor, name in alive])
 
 
 def allocation_of(tensor: torch.Tensor) -> int:
     """Its index in the trace, or -1."""
     return _tracer.allocation_of(tensor._cdata)
+
+
+def is_known(tensor: torch.Tensor) -> bool:
+    return not tensor.is_cuda or _tracer.is_known(tensor._cdata)
 
 
 def forget(tensor: torch.Tensor) -> None:

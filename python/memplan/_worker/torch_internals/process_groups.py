@@ -1,0 +1,90 @@
+"""Makes this process one rank of a world that has no other processes and no network."""
+
+from __future__ import annotations
+
+import inspect
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d
+
+from memplan import _tracer
+from memplan._worker.patching import Function, after_import, replace, wrap
+from memplan._worker.peers import Peers
+from memplan._worker.torch_internals.collectives import Collectives
+from memplan._worker.torch_internals.cuda_device import choose_device
+from memplan._worker.torch_internals.tensors import label
+
+
+def become_rank(rank: int, world_size: int, node_size: int) -> None:
+    """Sets what torchrun would."""
+    local_size = min(node_size, world_size)
+    choose_device(rank % local_size, local_size)
+    variables = {
+        "RANK": rank,
+        "WORLD_SIZE": world_size,
+        "LOCAL_RANK": rank % local_size,
+        "LOCAL_WORLD_SIZE": local_size,
+        "GROUP_RANK": rank // local_size,
+        "GROUP_WORLD_SIZE": -(-world_size // local_size),
+        "ROLE_RANK": rank,
+        "ROLE_WORLD_SIZE": world_size,
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": 29500,
+        "TORCHELASTIC_RUN_ID": "none",
+        "TORCHELASTIC_RESTART_COUNT": 0,
+        "TORCHELASTIC_MAX_RESTARTS": 0,
+    }
+    os.environ.update({name: str(value) for name, value in variables.items()})
+
+    def spawn(function: Function, args: tuple[Any, ...] = (), *_: Any, **__: Any) -> None:
+        function(rank % local_size, *args)
+
+    replace(torch.multiprocessing, spawn=spawn)
+
+
+def _rendezvous(url: str, rank: int = -1, world_size: int = -1, **_: Any) -> Iterator[tuple[dist.Store, int, int]]:
+    if min(rank, world_size) < 0 and not {"RANK", "WORLD_SIZE"} <= os.environ.keys():
+        _tracer.refuse("it is written for torchrun: say how many ranks it has with --world-size")
+    rank = int(os.environ["RANK"]) if rank < 0 else rank
+    yield dist.HashStore(), rank, int(os.environ["WORLD_SIZE"]) if world_size < 0 else world_size
+
+
+def _is_nccl(group: dist.ProcessGroup) -> bool:
+    backend = str(dist.get_backend(group))
+    return "nccl" in backend or backend == dist.Backend.UNDEFINED
+
+
+def _label_gathered_weights(fsdp: Any) -> None:
+    @wrap(fsdp, "alloc_storage")
+    def _(allocate: Function, tensor: torch.Tensor) -> None:
+        allocate(tensor)
+        label("parameters", [(tensor, "gathered by FSDP")])
+
+
+def install(peers: Peers) -> Collectives:
+    collectives = Collectives(peers, _is_nccl)
+    replace(distributed_c10d, rendezvous=_rendezvous)
+    replace(dist, is_nccl_available=lambda: True, TCPStore=lambda *_, **__: dist.HashStore())
+    after_import("torch.distributed.fsdp._fully_shard._fsdp_param", _label_gathered_weights)
+
+    @wrap(distributed_c10d, "_new_process_group_helper")
+    def _(make: Function, *args: Any, **kwargs: Any) -> Any:
+        # Importing it registers the backend, which then only has to exist: no op reaches it.
+        from torch.testing._internal.distributed import fake_pg  # noqa: F401
+
+        if not collectives.largest_group:
+            collectives.install()
+        call = inspect.signature(make).bind(*args, **kwargs)
+        backend = call.arguments["backend"]
+        call.arguments.update(backend="fake", backend_options=None, device_id=None)
+        group, store = make(*call.args, **call.kwargs)
+        if store is not None:
+            distributed_c10d._world.pg_map[group] = backend, store
+            collectives.largest_group = max(collectives.largest_group, group.size())
+        return group, store
+
+    return collectives
