@@ -103,6 +103,8 @@ bool leave_module() {
 
 void set_updating(bool updating) { state.updating = updating; }
 
+bool is_updating() { return state.updating; }
+
 bool in_backward() { return torch::autograd::get_current_graph_task_id() != -1; }
 
 SiteId enter_op(TextId op) {

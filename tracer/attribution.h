@@ -22,6 +22,7 @@ void enter_module(TextId name);
 // Whether that was the outermost.
 bool leave_module();
 void set_updating(bool updating);
+bool is_updating();
 
 // Whether this thread is running a backward pass.
 bool in_backward();

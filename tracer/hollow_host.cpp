@@ -4,10 +4,12 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <bit>
 #include <cstring>
 #include <map>
 
+#include "tracer/attribution.h"
 #include "tracer/install.h"
 #include "tracer/recorder.h"
 #include "tracer/stand_ins.h"
@@ -85,7 +87,8 @@ bool draws_weights(Arguments arguments) {
 }
 
 bool changes_weights(Arguments arguments) {
-  return arguments[0].toTensor().requires_grad() || is_hollow(arguments[0].toTensor());
+  const at::Tensor& self = arguments[0].toTensor();
+  return self.requires_grad() || is_updating() || is_hollow(self);
 }
 
 bool copies_weights(Arguments arguments) {
@@ -162,12 +165,22 @@ void mark_file_backed(c10::StorageImpl& storage) {
 void install_hollow_host_kernels() {
   skip_in_place({"aten::uniform_", "aten::normal_"}, draws_weights);
   skip_in_place({"aten::zero_", "aten::fill_.Scalar", "aten::erfinv_", "aten::mul_.Tensor",
-                 "aten::div_.Tensor", "aten::add_.Tensor", "aten::sub_.Tensor", "aten::clamp_"},
+                 "aten::div_.Tensor", "aten::add_.Tensor", "aten::sub_.Tensor", "aten::clamp_",
+                 "aten::lerp_.Scalar", "aten::addcmul_", "aten::addcdiv_"},
                 changes_weights);
   skip_in_place({"aten::copy_"}, copies_weights);
-  intercept(
-      {"aten::mul.Tensor", "aten::div.Tensor", "aten::add.Tensor", "aten::sub.Tensor", "aten::cat"},
-      skip_out_of_place);
+  intercept({"aten::mul.Tensor", "aten::div.Tensor", "aten::add.Tensor", "aten::sub.Tensor",
+             "aten::cat", "aten::sqrt"},
+            skip_out_of_place);
+  // An optimizer on the CPU, as under FSDP's offload, would touch every page of its state.
+  intercept({"aten::_fused_adam_", "aten::_fused_adamw_"}, [](const c10::OperatorHandle& op,
+                                                              c10::Stack& stack) {
+    const std::size_t count = op.schema().arguments().size();
+    if (!std::ranges::any_of(torch::jit::last(stack, count)[0].toTensorVector(), is_hollow))
+      return false;
+    torch::jit::drop(stack, count);
+    return true;
+  });
 }
 
 }  // namespace memplan::tracer

@@ -7,7 +7,7 @@ function(memplan_module name)
   install(TARGETS ${name} LIBRARY DESTINATION memplan COMPONENT python)
 endfunction()
 
-memplan_module(_core core_module.cpp allocator.cpp ops.cpp placement.cpp planner.cpp prediction.cpp snapshot_reader.cpp stacks.cpp trace.cpp)
+memplan_module(_core core_module.cpp allocator.cpp layouts.cpp ops.cpp placement.cpp planner.cpp prediction.cpp snapshot_reader.cpp stacks.cpp trace.cpp)
 target_link_libraries(_core PRIVATE memplan::planner)
 set_property(SOURCE core_module.cpp PROPERTY COMPILE_DEFINITIONS MEMPLAN_TORCH_VERSION="${TORCH_VERSION}")
 

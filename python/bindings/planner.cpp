@@ -1,17 +1,12 @@
 #include "planner/search.h"
 #include "python/bindings/profile.h"
+#include "python/bindings/rows.h"
 
 namespace memplan::bindings {
 namespace {
 
 using namespace py::literals;
 using namespace planner;
-
-// Fills the fields from a list's items, in order.
-template <class... Fields>
-void unpack(const py::handle& row, Fields&... fields) {
-  std::tie(fields...) = row.cast<std::tuple<Fields...>>();
-}
 
 Survey read_survey(const py::dict& source) {
   Survey survey;

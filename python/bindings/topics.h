@@ -14,6 +14,7 @@ void bind_prediction(py::module_& module);
 void bind_placement(py::module_& module);
 void bind_snapshot_reader(py::module_& module);
 void bind_planner(py::module_& module);
+void bind_layouts(py::module_& module);
 void bind_ops(py::module_& module);
 void bind_allocator(py::module_& module);
 

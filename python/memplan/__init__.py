@@ -5,30 +5,44 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from memplan._estimates import Estimate, Estimates, OpEstimate
+from memplan._parallel.layout import Layout, Layouts
 from memplan._plan import AppliedPlan, Plan
 from memplan.errors import BadInput, DoesNotFit, MemplanError, ScriptFailed, Unsupported
 from memplan.report import Report
 
 if TYPE_CHECKING:
     from memplan._meta_tensor import MetaTensor
+    from memplan._parallel.api import parallel
     from memplan._trace_step import plan, trace
 
 __all__ = [
     "AppliedPlan",
     "BadInput",
     "DoesNotFit",
+    "Estimate",
+    "Estimates",
+    "Layout",
+    "Layouts",
     "MemplanError",
     "MetaTensor",
+    "OpEstimate",
     "Plan",
     "Report",
     "ScriptFailed",
     "Unsupported",
+    "parallel",
     "plan",
     "trace",
 ]
 
 # These import torch, which the command line does without.
-_LAZY = {"MetaTensor": "memplan._meta_tensor", "plan": "memplan._trace_step", "trace": "memplan._trace_step"}
+_LAZY = {
+    "parallel": "memplan._parallel.api",
+    "MetaTensor": "memplan._meta_tensor",
+    "plan": "memplan._trace_step",
+    "trace": "memplan._trace_step",
+}
 
 
 def __getattr__(name: str) -> Any:

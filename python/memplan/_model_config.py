@@ -29,12 +29,17 @@ def parse_count(text: str | int, what: str) -> int:
     return int(match[1]) << {"": 0, "k": 10, "m": 20}[match[2]]
 
 
-def _dtype(text: object) -> str:
+def parse_dtype(text: object) -> str:
     name = str(text).lower().removeprefix("torch.")
     for dtype, others in _DTYPES.items():
         if name == dtype or name in others:
             return dtype
     raise BadInput(f"the dtype {text!r} is not one to train in: choose fp32, bf16 or fp16 with --dtype")
+
+
+def check_optimizer(name: str) -> None:
+    if name not in OPTIMIZERS:
+        raise BadInput(f"the optimizer is {name!r}: choose one of {', '.join(OPTIMIZERS)}")
 
 
 def _object_in(path: Path) -> Fields:
@@ -114,8 +119,7 @@ class ConfigJob:
         lora: int | None,
         remote_code: bool,
     ) -> ConfigJob:
-        if optimizer not in OPTIMIZERS:
-            raise BadInput(f"the optimizer is {optimizer!r}: choose one of {', '.join(OPTIMIZERS)}")
+        check_optimizer(optimizer)
         if attention not in (None, "sdpa", "eager"):
             raise BadInput(f"attention is {attention!r}: choose sdpa or eager")
         path, config, adapter = _read(source)
@@ -123,7 +127,7 @@ class ConfigJob:
         written = next(
             filter(None, (part.get(key) for part in (config, text) for key in ("dtype", "torch_dtype"))), None
         )
-        chosen = _dtype(dtype or written or "float32")
+        chosen = parse_dtype(dtype or written or "float32")
         origin = (
             "--dtype"
             if dtype
@@ -142,7 +146,7 @@ class ConfigJob:
             notes.append("LoRA is on every linear layer but the output's.")
         if adapter and lora:
             adapter |= {"r": parse_count(lora, "--lora")}
-        mixed = _dtype(mixed_precision) if mixed_precision else None
+        mixed = parse_dtype(mixed_precision) if mixed_precision else None
         steps = parse_count(accumulation, "--accumulation")
         return ConfigJob(
             config,
@@ -158,12 +162,15 @@ class ConfigJob:
             notes,
         )
 
-    def trace(self, settings: Settings, batch: int, length: int, **details: Any) -> Traced:
-        script = Path(__file__).with_name("_worker") / "config_training.py"
+    def run(self, settings: Settings, **details: Any) -> Traced:
         kind = re.sub(r"\W", "_", self.config["model_type"])
         modules = [f"transformers.models.{kind}.modeling_{kind}", *(["peft"] if self.adapter else [])]
-        argv = [str(script), json.dumps(dataclasses.asdict(self)), str(batch), str(length)]
-        traced = trace_warm(settings, argv=argv, modules=modules, quiet=True, **details)
+        traced = trace_warm(settings, modules=modules + details.pop("modules", []), quiet=True, **details)
         own = [note for note in traced.trace.assumptions if not note.startswith("The script was stopped")]
         traced.trace.assumptions = [*self.assumptions, *own]
         return traced
+
+    def trace(self, settings: Settings, batch: int, length: int, **details: Any) -> Traced:
+        script = Path(__file__).with_name("_worker") / "config_training.py"
+        argv = [str(script), json.dumps(dataclasses.asdict(self)), str(batch), str(length)]
+        return self.run(settings, argv=argv, **details)

@@ -6,13 +6,12 @@ import collections
 from typing import Any
 
 from memplan import _core
+from memplan._forms import NUMBER, SIZE, require_form
 from memplan._plan_fields import FORMAT, Fields
 from memplan.errors import BadInput, MemplanError
 
 _PLACE = ("gpu", "host")
 _ROWS = [{"module": str, "rows": range(1, 1 << 40)}]
-_SIZE = range(1 << 60)
-_NUMBER = (int, float)
 _CHUNK = {"weights": _PLACE, "gradients": _PLACE, "state": _PLACE, "update": ("gpu", "cpu"), "parameters": [str]}
 _STATE = {
     "update_in_backward": bool,
@@ -22,19 +21,18 @@ _STATE = {
     "prefetch": range(1 << 16),
     "chunks": [_CHUNK],
 }
-# A tuple lists alternatives, and {str: ...} is a table with any keys.
 _FORM = {
     "gpu": str,
-    "budget": (None, _SIZE),
+    "budget": (None, SIZE),
     "cap": (None, range(1, 1 << 60)),
     "allocator": str,
-    "predicted": {str: _NUMBER},
-    "unplanned": {str: _NUMBER},
-    "measures": [{"what": str, "saves": int, "seconds": _NUMBER}],
-    "curve": [{"peak_reserved": int, "seconds_per_step": _NUMBER}],
+    "predicted": {str: NUMBER},
+    "unplanned": {str: NUMBER},
+    "measures": [{"what": str, "saves": int, "seconds": NUMBER}],
+    "curve": [{"peak_reserved": int, "seconds_per_step": NUMBER}],
     "assumptions": [str],
     "models": [{"name": str, "signature": str}],
-    "inputs": {str: {str: {str: [_SIZE]}}},
+    "inputs": {str: {str: {str: [SIZE]}}},
     "chunked_losses": _ROWS,
     "token_chunks": _ROWS,
     "segments": [{"module": str, "recompute": [str], "offload": [str]}],
@@ -42,33 +40,12 @@ _FORM = {
 }
 
 
-def _fault(value: Any, form: Any, path: str) -> str | None:
-    """The path of the first part that does not have the form."""
-    if isinstance(form, tuple):
-        faults = [_fault(value, each, path) for each in form]
-        return None if None in faults else faults[-1]
-    if isinstance(form, dict) and isinstance(value, dict):
-        forms = dict.fromkeys(value, form[str]) if str in form else form
-        return next(
-            filter(None, (_fault(value.get(key, ...), each, f"{path}.{key}") for key, each in forms.items())), None
-        )
-    if isinstance(form, list) and isinstance(value, list):
-        return next(filter(None, (_fault(item, form[0], f"{path}[{i}]") for i, item in enumerate(value))), None)
-    if isinstance(form, range):
-        return None if type(value) is int and value in form else path
-    matches = (
-        type(value) is form if isinstance(form, type) else value is form or (isinstance(form, str) and value == form)
-    )
-    return None if matches and (not isinstance(value, int | float) or abs(value) < 1e19) else path
-
-
 def check_form(plan: Any) -> None:
     if not isinstance(plan, dict) or "format" not in plan or "segments" not in plan:
         raise BadInput("it is not a memplan plan")
     if plan["format"] != FORMAT:
         raise BadInput("it has a format that this release does not know: upgrade memplan")
-    if fault := _fault(plan, _FORM, "plan"):
-        raise BadInput(f"{fault[:200]!a} is missing or has an impossible value")
+    require_form(plan, _FORM, "plan")
     _core.check_allocator(ascii(plan["allocator"])[1:-1])
     if state := plan["state"]:
         counts = collections.Counter(name for chunk in state["chunks"] for name in chunk["parameters"])

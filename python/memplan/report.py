@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from memplan import _core
+from memplan._estimates import Estimates
 from memplan._files import write_atomically, write_json
 from memplan._report_text import render
 from memplan._snapshots.writing import to_pickle
+from memplan.errors import BadInput
 
 
 class Report:
@@ -38,6 +40,12 @@ class Report:
     def to_dict(self) -> dict[str, Any]:
         """The fields that `--json` writes."""
         return copy.deepcopy(self._fields)
+
+    def estimates(self, step: int | None = None) -> Estimates:
+        """Bytes, FLOPs and time for each module and op of a step, counted from 1. The default is the last."""
+        if step is not None and step < 1:
+            raise BadInput(f"step is {step}: steps are counted from 1")
+        return Estimates(self._trace, step)
 
     def save_json(self, path: str | os.PathLike[str]) -> None:
         write_json(Path(path), self._fields)

@@ -14,23 +14,32 @@ from memplan._settings import Settings
 from memplan.errors import BadInput
 
 Config = Annotated[str, typer.Argument(metavar="CONFIG", help="A config.json, a model's folder, or a hub name.")]
+Batch = Annotated[str, typer.Option(metavar="N", help="Rows in each forward pass.")]
+Seq = Annotated[str, typer.Option(metavar="N", help="Tokens in each row; 4k is 4096.")]
 Dtype = Annotated[
     str | None, typer.Option(metavar="D", help="Of the weights: fp32, bf16, fp16. Default: the config's.")
 ]
+MixedPrecision = Annotated[str | None, typer.Option(metavar="D", help="Autocast to bf16 or fp16.")]
+Optimizer = Annotated[str, typer.Option(metavar="O", help=", ".join(OPTIMIZERS))]
+Accumulation = Annotated[int, typer.Option(metavar="N", help="Forward passes in each step.")]
+Attention = Annotated[str | None, typer.Option(metavar="sdpa|eager", help="Default: the model's.")]
+Checkpointing = Annotated[bool, typer.Option("--checkpointing", help="Gradient checkpointing.")]
+Lora = Annotated[int | None, typer.Option(metavar="R", help="Train LoRA adapters of this rank.")]
+RemoteCode = Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")]
 
 
 def estimate(
     config: Config,
-    batch: Annotated[str, typer.Option(metavar="N", help="Rows in each forward pass.")],
-    seq: Annotated[str, typer.Option(metavar="N", help="Tokens in each row; 4k is 4096.")],
+    batch: Batch,
+    seq: Seq,
     dtype: Dtype = None,
-    mixed_precision: Annotated[str | None, typer.Option(metavar="D", help="Autocast to bf16 or fp16.")] = None,
-    optimizer: Annotated[str, typer.Option(metavar="O", help=", ".join(OPTIMIZERS))] = "adamw",
-    accumulation: Annotated[int, typer.Option(metavar="N", help="Forward passes in each step.")] = 1,
-    attention: Annotated[str | None, typer.Option(metavar="sdpa|eager", help="Default: the model's.")] = None,
-    checkpointing: Annotated[bool, typer.Option("--checkpointing", help="Gradient checkpointing.")] = False,
-    lora: Annotated[int | None, typer.Option(metavar="R", help="Train LoRA adapters of this rank.")] = None,
-    remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")] = False,
+    mixed_precision: MixedPrecision = None,
+    optimizer: Optimizer = "adamw",
+    accumulation: Accumulation = 1,
+    attention: Attention = None,
+    checkpointing: Checkpointing = False,
+    lora: Lora = None,
+    remote_code: RemoteCode = False,
     gpu: options.Gpu = None,
     budget: options.Budget = None,
     allocator: options.Allocator = None,

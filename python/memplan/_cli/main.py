@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from memplan._cli import configs, measurements, plans, predictions, recordings
+from memplan._cli import configs, layouts, measurements, plans, predictions, recordings
 from memplan._cli.options import SCRIPT_COMMAND, tell
 from memplan.errors import MemplanError
 
@@ -21,6 +21,7 @@ app.command()(recordings.explain)
 app.command(context_settings=SCRIPT_COMMAND)(plans.plan)
 app.command(context_settings=SCRIPT_COMMAND)(plans.run)
 app.command(context_settings=SCRIPT_COMMAND)(plans.verify)
+app.command()(layouts.parallel)
 app.command(context_settings=SCRIPT_COMMAND)(measurements.calibrate)
 app.add_typer(measurements.cache, name="cache")
 

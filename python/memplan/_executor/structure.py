@@ -21,12 +21,12 @@ def _weights(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters() if parameter.dim() > 1)
 
 
-def _is_composite(module: nn.Module) -> bool:
+def is_composite(module: nn.Module) -> bool:
     return any(map(_weights, module.children()))
 
 
 def _repeats(module: nn.Module) -> bool:
-    kinds = [type(child) for child in module.children() if _is_composite(child)]
+    kinds = [type(child) for child in module.children() if is_composite(child)]
     return isinstance(module, _CONTAINERS) and len(kinds) > len(set(kinds))
 
 
@@ -37,7 +37,7 @@ def blocks_of(module: nn.Module, is_root: bool = True) -> Iterator[nn.Module]:
     # Stages differ in width and hold the layers. Layers are mostly alike, and may hold experts.
     are_stages = len(set(map(_weights, children))) == len(children)
     for position, child in enumerate(children):
-        if not _is_composite(child):
+        if not is_composite(child):
             if (in_container and position % 2 == 0) or (is_root and not in_container):
                 yield child
             continue

@@ -156,3 +156,13 @@ def set_allocator(settings: str) -> None:
 
 def when_cuda_starts(action: Callable[[], object]) -> None:
     torch.cuda._lazy_call(action)
+
+
+def convert_tensors(module: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """As .to() does, but a tied parameter stays tied whatever the devices."""
+    before = torch.__future__.get_swap_module_params_on_conversion()
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    try:
+        module._apply(convert)
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(before)

@@ -2,98 +2,23 @@
 
 from __future__ import annotations
 
-import importlib
-import inspect
 import json
 import sys
 from typing import Any
 
 import torch
 
-from memplan import _tracer
-from memplan.errors import BadInput, Unsupported
-
-_HEADS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "ForMaskedLM", "ForSequenceClassification")
-_AUTO_CLASSES = ("AutoModelForSeq2SeqLM", "AutoModelForMaskedLM", "AutoModelForCausalLM", "AutoModelForImageTextToText")
-
-
-def _library(name: str) -> Any:
-    try:
-        return importlib.import_module(name)
-    except ImportError:
-        raise Unsupported(f"this needs {name}: pip install {name}") from None
-
-
-def _configure(transformers: Any, job: dict[str, Any]) -> Any:
-    kind = job["config"]["model_type"]
-    if kind in transformers.CONFIG_MAPPING:
-        config = transformers.CONFIG_MAPPING[kind].from_dict(job["config"])
-    elif job["remote_code"]:
-        config = transformers.AutoConfig.from_pretrained(job["folder"], trust_remote_code=True)
-    else:
-        raise Unsupported(
-            f"transformers does not know {kind!r}: upgrade it, or pass --trust-remote-code to run the model's own code"
-        )
-    for part in (config, config.get_text_config()):
-        part.use_cache = False
-    return config
-
-
-def _build(transformers: Any, config: Any, job: dict[str, Any]) -> Any:
-    options = {"dtype": getattr(torch, job["dtype"]), "attn_implementation": job["attention"]}
-    if config.model_type not in transformers.CONFIG_MAPPING:
-        return transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=True, **options)
-    for name in config.architectures or ():
-        if name.endswith(_HEADS) and hasattr(transformers, name):
-            return getattr(transformers, name)._from_config(config, **options)
-    for auto in (getattr(transformers, name) for name in _AUTO_CLASSES):
-        if type(config) in auto._model_mapping:
-            return auto.from_config(config, **options)
-    raise Unsupported(f"{config.model_type} is not a language model: write a training script, and use `memplan trace`")
-
-
-def _optimizer(name: str, parameters: list[torch.nn.Parameter]) -> torch.optim.Optimizer:
-    if name.startswith("sgd"):
-        return torch.optim.SGD(parameters, momentum=0.9 if name == "sgd-momentum" else 0)
-    if name == "adafactor":
-        return torch.optim.Adafactor(parameters)
-    return (torch.optim.Adam if name == "adam" else torch.optim.AdamW)(parameters, fused=name == "adamw-fused" or None)
+from memplan._worker.config_model import build_model, build_optimizer, draw_batch
 
 
 def _train(job: dict[str, Any], batch: int, length: int) -> None:
-    transformers = _library("transformers")
-    config = _configure(transformers, job)
-    with torch.device("cuda"):
-        model = _build(transformers, config, job)
-    kind, text = type(model).__name__, config.get_text_config()
-    if not {"input_ids", "labels"} <= inspect.signature(model.forward).parameters.keys():
-        raise Unsupported(f"{kind} does not train on tokens alone: write a training script, and use `memplan trace`")
-    _tracer.assume(
-        f"The model is transformers {transformers.__version__}'s {kind}, with {config._attn_implementation} attention."
-    )
-    if config.is_encoder_decoder or text is not config:
-        _tracer.assume(
-            "The decoder's rows are as long as the encoder's."
-            if config.is_encoder_decoder
-            else "The batch has text alone."
-        )
-    if length > (getattr(text, "max_position_embeddings", None) or length):
-        _tracer.assume(f"The sequences are longer than the config's {text.max_position_embeddings} positions.")
-    if job["checkpointing"]:
-        if not model.supports_gradient_checkpointing:
-            raise BadInput(f"{kind} has no gradient checkpointing: leave out --checkpointing")
-        model.gradient_checkpointing_enable({"use_reentrant": False})
-    if job["adapter"]:
-        peft = _library("peft")
-        model = peft.get_peft_model(model, peft.PeftConfig.from_peft_type(**job["adapter"] | {"inference_mode": False}))
-    model.train()
-    optimizer = _optimizer(job["optimizer"], [p for p in model.parameters() if p.requires_grad])
+    model = build_model(job, length)
+    optimizer = build_optimizer(job["optimizer"], [p for p in model.parameters() if p.requires_grad])
     mixed = job["mixed_precision"] not in (None, "float32")
-    scaler = torch.amp.GradScaler(enabled=job["mixed_precision"] == "float16" and job["dtype"] == "float32")
+    scaler = torch.GradScaler(enabled=job["mixed_precision"] == "float16" and job["dtype"] == "float32")
     while True:
         for _ in range(job["accumulation"]):
-            tokens = torch.randint(5, max(6, min(1000, text.vocab_size)), (batch, length)).cuda()
-            labels = tokens[:, 0] * 0 if kind.endswith("Classification") else tokens
+            tokens, labels = draw_batch(model, batch, length)
             with torch.autocast("cuda", getattr(torch, job["mixed_precision"]) if mixed else None, enabled=mixed):
                 loss = model(input_ids=tokens, labels=labels).loss
             scaler.scale(loss).backward()

@@ -86,6 +86,10 @@ def _work(job: Job, details: dict[str, Any], steps: int | None, session: Session
             os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
     if "argv" in details:
         trace_script(session, details["argv"])
+    elif "sharded" in details:
+        from memplan._worker import sharded_jobs
+
+        sharded_jobs.run(session, job, details)
     else:
         _train(session, job, steps or 1)
 

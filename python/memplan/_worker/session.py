@@ -96,14 +96,19 @@ class Session:
             self._fail(explained)
         self.finish()
 
+    def restart(self) -> None:
+        """Tensors that exist already are no part of the trace."""
+        from memplan import _tracer
+
+        _tracer.start(self._gpu, self._settings.routing == "worst", self._find_measurement)
+
     def _begin(self) -> None:
         take_over(self._gpu)
-        from memplan import _tracer
         from memplan._worker import checkpoints
         from memplan._worker.torch_internals import cuda_memory, process_groups
         from memplan._worker.training import Training
 
-        _tracer.start(self._gpu, self._settings.routing == "worst", self._find_measurement)
+        self.restart()
         self._read_cache()
         cuda_memory.install(self._gpu, self._allocator)
         self.training = Training(self._settings.steps, self._count_step, self._stop_early)

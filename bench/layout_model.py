@@ -1,0 +1,57 @@
+"""Holds the layout search's memory model against traces of the same layouts: python bench/layout_model.py"""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import functools
+import random
+import statistics
+from pathlib import Path
+
+from memplan import _core
+from memplan._model_config import ConfigJob
+from memplan._parallel.request import Request
+from memplan._parallel.search import Search, _factorings
+from memplan._parallel.text import describe
+from memplan._settings import Settings
+from memplan._world import World
+
+LLAMA = str(Path(__file__).with_name("configs") / "llama_8b.json")
+SHAPES = {
+    "wide": {"num_hidden_layers": 8},
+    "tied": {"num_hidden_layers": 8, "hidden_size": 2048, "intermediate_size": 8192, "tie_word_embeddings": True},
+    "deep": {"num_hidden_layers": 16, "vocab_size": 32000},
+}
+
+
+def compare(draw: random.Random, layouts: int) -> list[float]:
+    shape, mixed = draw.choice(list(SHAPES)), draw.choice([None, None, "bfloat16"])
+    lora, length = draw.choice([None, None, None, 16]), draw.choice([512, 2048, 8192])
+    job = ConfigJob.read(LLAMA, mixed and "fp32", mixed, "adamw", 1, None, False, lora, False)
+    job = dataclasses.replace(job, config=job.config | SHAPES[shape])
+    settings = Settings.parse("h100", draw.choice(["12GiB", "24GiB", "70GiB"]), None, 1, "balanced")
+    request = Request.parse(settings, World.parse(8, 8, None, 0), draw.choice([8, 64]), {}, (None, None), mixed)
+    run = functools.partial(job.run, settings, config=dataclasses.asdict(job), length=length, optimizer="adamw")
+    search, ratios = Search(run, request, print), []
+    print(f"{shape}, {length} tokens, mixed {mixed}, LoRA {lora}")
+    fitting = [found for degrees in _factorings(8) if isinstance(found := search._model(degrees), dict)]
+    for layout in draw.sample(fitting, min(layouts, len(fitting))):
+        stage = draw.randrange(layout["pp"])
+        unlimited = _core.Scenario(layout["allocator"], 1 << 58, 0, 0, None)
+        traced = _core.replay(search.trace_stage(layout, stage).trace, unlimited)["reserved"]
+        ratios.append(layout["stages"][stage]["peak_reserved"] / traced)
+        print(f"  {ratios[-1]:.2f}  stage {stage} of {describe(layout)}; x {layout['accumulation']}", flush=True)
+    return ratios
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--models", type=int, default=10)
+    options = parser.parse_args()
+    source = random.Random(options.seed)
+    found = [ratio for _ in range(options.models) for ratio in compare(source, 5)]
+    print(
+        f"modelled over traced, in {len(found)}: {min(found):.2f} to {max(found):.2f}, median {statistics.median(found):.2f}"
+    )

@@ -1,0 +1,110 @@
+"""One rank's share of a model, as a module that turns a micro-batch into a hidden state or a loss."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from memplan._executor.lazy_logits import project_lazily
+from memplan._executor.torch_internals import intercept_calls
+
+Fields = dict[str, Any]
+Loss = Callable[..., torch.Tensor]
+_LOSS_ROWS = 1024
+
+
+def token_loss(model: nn.Module, tokens: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    """A transformers model's own loss, or else the cross entropy of the model's logits."""
+    if "labels" not in inspect.signature(model.forward).parameters:
+        return F.cross_entropy(model(tokens).flatten(0, -2).float(), labels.flatten())
+    caches = getattr(getattr(model, "config", None), "use_cache", False)
+    loss: torch.Tensor = model(input_ids=tokens, labels=labels, **({"use_cache": False} if caches else {})).loss
+    return loss
+
+
+def chunk_loss(head: nn.Module, on_use: Callable[[bool], None] = lambda _: None) -> Callable[[], None]:
+    """Returns what undoes it."""
+    return intercept_calls(head, lambda _, hidden: project_lazily(head, hidden, _LOSS_ROWS, lambda: 0, on_use))
+
+
+def _recomputed(forward: Callable[..., Any], offloads: bool, /, *args: Any, **kwargs: Any) -> Any:
+    with torch.autograd.graph.save_on_cpu(pin_memory=True) if offloads else contextlib.nullcontext():
+        return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
+
+
+class _EndOfStage(BaseException):
+    """Leaves the model's forward pass with the hidden state. No `except Exception` there catches it."""
+
+
+class Stage(nn.Module):
+    """Every stage runs the model's own forward, so that masks and positions are its own. Other stages' modules stay
+    in place, which keeps the names in `state_dict`, and lose their weights."""
+
+    def __init__(self, model: nn.Module, loss: Loss, mixed_precision: str | None, scale: float = 1) -> None:
+        super().__init__()
+        self.model = model
+        self._compute, self._scale = functools.partial(loss, model), scale
+        self._autocast = getattr(torch, mixed_precision) if mixed_precision else None
+        self._received: Any = None
+        self._layer_outputs = 0
+
+    def cut(self, anatomy: Fields, stages: list[Fields], index: int) -> list[nn.Module]:
+        """Returns this stage's layers."""
+        layers = [self.model.get_submodule(path) for path in anatomy["layers"]]
+        own, first = stages[index], sum(stage["layers"] for stage in stages[:index])
+        end = first + own["layers"]
+        self._layer_outputs = anatomy["layer_outputs"]
+        for position, layer in enumerate(layers):
+            if not first <= position < end:
+                self._hollow(layer, self._pass_received if position < first else self._leave)
+            elif position - first < own["recomputed"]:
+                layer.forward = functools.partial(_recomputed, layer.forward, position - first < own["offloaded"])
+        for path in anatomy["embeddings"] if index else ():
+            embedding: Any = self.model.get_submodule(path)
+            self._hollow(embedding, functools.partial(self._blank, embedding.embedding_dim, embedding.weight.dtype))
+        for path in anatomy["last"] if index + 1 < len(stages) else ():
+            self._hollow(self.model.get_submodule(path), self._leave)
+        return layers[first:end]
+
+    @staticmethod
+    def _hollow(module: nn.Module, forward: Callable[..., Any]) -> None:
+        for part in module.modules():
+            for name, _ in [*part.named_parameters(recurse=False), *part.named_buffers(recurse=False)]:
+                setattr(part, name, None)
+        module.forward = forward
+
+    @staticmethod
+    def _blank(width: int, dtype: torch.dtype, indices: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+        return indices.new_zeros((*indices.shape, width), dtype=dtype)
+
+    def _pass_received(self, *_: Any, **__: Any) -> Any:
+        return (self._received, *[None] * (self._layer_outputs - 1)) if self._layer_outputs else self._received
+
+    @staticmethod
+    def _leave(hidden: torch.Tensor, *_: Any, **__: Any) -> None:
+        raise _EndOfStage(hidden)
+
+    def forward(self, received: torch.Tensor, **batch: torch.Tensor) -> Any:
+        self._received = received
+        # With its cache, autocast would hold a copy of every weight that FSDP has given back.
+        autocast = torch.autocast(received.device.type, self._autocast, bool(self._autocast), cache_enabled=False)
+        try:
+            with autocast:
+                return (self._compute(*batch.values()).float() * self._scale).reshape(1)
+        except _EndOfStage as end:
+            return end.args[0].contiguous()
+        finally:
+            self._received = None
+
+
+def numbered(batch: tuple[torch.Tensor, ...]) -> dict[str, torch.Tensor]:
+    """A schedule gives keyword arguments to every stage."""
+    return {f"input_{index}": tensor for index, tensor in enumerate(batch)}

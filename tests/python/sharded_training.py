@@ -1,0 +1,82 @@
+"""Run under torchrun: trains under saved layouts, and compares each rank's gradients with one process's."""
+
+import sys
+
+import memplan
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+
+ROWS, LENGTH, VOCABULARY = 8, 16, 256
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.up, self.down = nn.LayerNorm(32), nn.Linear(32, 64), nn.Linear(64, 32)
+
+    def forward(self, x):
+        return x + self.down(F.gelu(self.up(self.norm(x))))
+
+
+def build(kind):
+    torch.manual_seed(0)
+    if kind == "plain":
+        return nn.Sequential(nn.Embedding(VOCABULARY, 32), *(Block() for _ in range(4)), nn.Linear(32, VOCABULARY))
+    import transformers
+
+    sizes = {
+        "hidden_size": 32,
+        "intermediate_size": 64,
+        "head_dim": 8,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 4,
+    }
+    config = transformers.Qwen3Config(
+        vocab_size=VOCABULARY, num_hidden_layers=4, tie_word_embeddings=kind == "tied", **sizes
+    )
+    return transformers.Qwen3ForCausalLM(config)
+
+
+def whole(tensor):
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+def check(kind, layout):
+    alone, model = build(kind), build(kind)
+    sharded = layout.apply(model, device="cpu")
+    optimizers = [
+        torch.optim.SGD(each, lr=0.1, momentum=0.9) for each in (alone.parameters(), sharded.parameter_groups())
+    ]
+    expected = dict(alone.named_parameters(remove_duplicate=False))
+    for _ in range(2):
+        tokens = torch.randint(VOCABULARY, (ROWS, LENGTH))
+        alone.zero_grad()
+        loss = (
+            F.cross_entropy(alone(tokens).flatten(0, 1), tokens.flatten())
+            if kind == "plain"
+            else alone(tokens, labels=tokens).loss
+        )
+        loss.backward()
+        own = tokens.split(sharded.rows)[sharded.data_rank]
+        torch.testing.assert_close(sharded.step(own, own), loss.detach())
+        for name, parameter in model.named_parameters():
+            torch.testing.assert_close(
+                whole(parameter.grad), expected[name].grad, msg=lambda text, name=name: f"{layout}: {name}: {text}"
+            )
+        for optimizer in optimizers:
+            optimizer.step()
+    names = [None] * dist.get_world_size()
+    dist.all_gather_object(names, list(model.state_dict()))
+    assert set().union(*names) == set(alone.state_dict())
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    for layout in memplan.Layouts.load(sys.argv[2]):
+        check(sys.argv[1], layout)
+        if dist.get_rank() == 0:
+            print("matches:", layout)
+    dist.barrier()
+    dist.destroy_process_group()

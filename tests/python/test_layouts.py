@@ -1,0 +1,184 @@
+"""`memplan parallel`, and applying what it finds."""
+
+import itertools
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import memplan
+import pytest
+import sharded_training
+import torch
+from memplan._parallel.deepspeed import DeepSpeedSettings
+from torch import nn
+
+TINY = {
+    "model_type": "llama", "dtype": "bfloat16", "vocab_size": 32000, "hidden_size": 1024, "intermediate_size": 4096,
+    "num_hidden_layers": 4, "num_attention_heads": 8, "num_key_value_heads": 2, "tie_word_embeddings": False,
+}  # fmt: skip
+PLAIN_PLAN = {"*.up": "colwise", "*.down": "rowwise"}
+
+
+def with_measures(fields):
+    """Each layout as it was found, and again in single rows with every measure that the search may choose."""
+    varied = []
+    for layout in fields["layouts"]:
+        passes = layout["micro_batch"] * layout["micro_batches"] * layout["accumulation"]
+        stages = [stage | {"recomputed": stage["layers"], "offloaded": 1} for stage in layout["stages"]]
+        schedule = {"micro_batch": 1, "micro_batches": layout["pp"], "accumulation": passes // layout["pp"]}
+        varied += [
+            layout,
+            layout | schedule | {"stages": stages, "output": "chunked", "offload_state": layout["shard"] > 1},
+        ]
+    return fields | {"layouts": varied}
+
+
+@pytest.mark.parametrize(
+    ("kind", "processes"),
+    [
+        ("plain", 2),
+        pytest.param("untied", 2, marks=pytest.mark.libraries),
+        pytest.param("tied", 4, marks=pytest.mark.libraries),
+    ],
+)
+def test_applied_layouts_give_one_process_s_gradients(kind, processes):
+    model, plan = sharded_training.build(kind), PLAIN_PLAN if kind == "plain" else None
+    found = memplan.parallel(model, gpus=processes, batch=8, seq=16, gpu="h100", tensor_plan=plan)
+    every = {each for each in itertools.product((1, 2, 4), repeat=4) if torch.tensor(each).prod() == processes}
+    assert {(each.dp, each.shard, each.tp, each.pp) for each in found} == every
+    Path("layouts.json").write_text(json.dumps(with_measures(found.to_dict())))
+    launch = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        f"--nproc-per-node={processes}",
+    ]
+    done = subprocess.run(
+        [*launch, sharded_training.__file__, kind, "layouts.json"],
+        capture_output=True, text=True, timeout=900, check=False, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
+    )  # fmt: skip
+    assert done.stdout.count("matches:") == 2 * len(every), done.stdout[-500:] + done.stderr[:6000]
+
+
+class Skipping(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.blocks = nn.Linear(8, 32), nn.ModuleList(sharded_training.Block() for _ in range(2))
+
+    def forward(self, x):
+        x = start = self.first(x)
+        for block in self.blocks:
+            x = block(x)
+        return x + start
+
+
+def test_a_skip_connection_rules_out_a_pipeline():
+    asked = {
+        "gpus": 2,
+        "batch": 4,
+        "example": [torch.ones(3, 8)],
+        "loss": lambda model, x: model(x).mean(),
+        "gpu": "h100",
+    }
+    with pytest.raises(memplan.DoesNotFit, match=r"(?s)nearest that works is on 2 GPUs.*more than the hidden state"):
+        memplan.parallel(Skipping(), pp=2, **asked)
+    with pytest.raises(memplan.BadInput, match="use torchrun"):
+        memplan.parallel(Skipping(), **asked)[0].apply(Skipping())
+
+
+@pytest.fixture
+def parallel(memplan_cli):
+    def run(*options, status=0, gpus=8, batch=16):
+        Path("config.json").write_text(json.dumps(TINY))
+        return memplan_cli(
+            "parallel",
+            "--gpu",
+            "h100",
+            "--gpus",
+            gpus,
+            "config.json",
+            "--batch",
+            batch,
+            "--seq",
+            "1k",
+            *options,
+            status=status,
+        )
+
+    return run
+
+
+@pytest.mark.libraries
+def test_layouts_are_ranked_and_the_others_explained(parallel):
+    report = parallel("--budget", "1500MiB").report
+    layouts, reasons = report["layouts"], " ".join(each["reason"] for each in report["rejected"])
+    assert layouts[0]["confirmed"]
+    assert [each["seconds_per_step"] for each in layouts] == sorted(each["seconds_per_step"] for each in layouts)
+    assert all(
+        each["dp"] * each["shard"] * each["tp"] * each["pp"] == 8 and each["peak_reserved"] <= 1500 << 20
+        for each in layouts
+    )
+    assert len(layouts) + len(report["rejected"]) == 20
+    assert "tp 4 does not divide the 2 key-value heads" in reasons
+    assert "more stages than the 4 layers" in reasons
+
+
+@pytest.mark.libraries
+@pytest.mark.parametrize(
+    ("options", "gpus", "reason", "nearest"),
+    [
+        (("--tp", 4), 8, "key-value heads", {"tp": 2}),
+        (("--pp", 8), 8, "more stages", {"pp": 4}),
+        (("--dp", 3), 3, "does not divide", {"dp": 4}),
+    ],
+)
+def test_an_impossible_request_gets_the_nearest_layout(parallel, options, gpus, reason, nearest):
+    outcome = parallel(*options, gpus=gpus, status=1)
+    assert reason in outcome.stdout
+    assert outcome.report["layouts"] == []
+    assert nearest.items() <= outcome.report["nearest"].items()
+
+
+@pytest.mark.libraries
+def test_nothing_fits(parallel):
+    assert "at its leanest it needs" in parallel("--budget", "100MiB", status=1).stdout
+
+
+@pytest.mark.libraries
+def test_exported_settings_read_back(parallel):
+    from accelerate.commands.config.config_args import load_config_from_file
+
+    best = parallel("--shard", 8, "--write-deepspeed", "ds.json", "--write-accelerate", "accelerate.yaml").report[
+        "layouts"
+    ][0]
+    assert load_config_from_file("accelerate.yaml").parallelism_config["parallelism_config_dp_shard_size"] == 8
+    outcome = parallel("--deepspeed", "ds.json")
+    assert outcome.assumes("stage 3 is modelled")
+    assert all(outcome.report["layouts"][0][key] == best[key] for key in ("shard", "micro_batch", "accumulation"))
+
+
+def test_deepspeed_s_numbers_are_elements_and_auto_is_shown():
+    zero = {"stage": 2, "reduce_bucket_size": "auto", "allgather_bucket_size": 2e8, "sub_group_size": "5e8"}
+    settings = DeepSpeedSettings(
+        {"zero_optimization": zero, "train_micro_batch_size_per_gpu": "auto", "gradient_accumulation_steps": 4},
+        "ds.json",
+    )
+    assert {
+        "reduce_bucket_size": 4096**2,
+        "allgather_bucket_size": 2 * 10**8,
+        "sub_group_size": 5 * 10**8,
+    }.items() <= settings.buckets(4096).items()
+    assert settings.batches(8, 64) == (2, 4)
+    assert "16,777,216" in settings.notes[0]
+
+
+@pytest.mark.parametrize(
+    "fields", [[], {"zero_optimization": 3}, {"zero_optimization": {"stage": 4}}, {"zero_optimization": {"stage": [1]}}]
+)
+def test_bad_deepspeed_settings_are_refused(fields):
+    with pytest.raises(memplan.BadInput, match=r"ds\.json"):
+        DeepSpeedSettings(fields, "ds.json")
