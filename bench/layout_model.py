@@ -39,9 +39,10 @@ def compare(draw: random.Random, layouts: int) -> list[float]:
     for layout in draw.sample(fitting, min(layouts, len(fitting))):
         stage = draw.randrange(layout["pp"])
         unlimited = _core.Scenario(layout["allocator"], 1 << 58, 0, 0, None)
-        traced = _core.replay(search.trace_stage(layout, stage).trace, unlimited)["reserved"]
-        ratios.append(layout["stages"][stage]["peak_reserved"] / traced)
-        print(f"  {ratios[-1]:.2f}  stage {stage} of {describe(layout)}; x {layout['accumulation']}", flush=True)
+        peaks = _core.replay(search.trace_stage(layout, stage).trace, unlimited)
+        ratios.append(layout["stages"][stage]["peak_reserved"] / peaks["reserved"])
+        print(f"  {ratios[-1]:.2f}, {peaks['allocated'] / peaks['reserved']:.0%} allocated:", end=" ")
+        print(f"stage {stage} of {describe(layout)}; x {layout['accumulation']}", flush=True)
     return ratios
 
 
@@ -52,6 +53,4 @@ if __name__ == "__main__":
     options = parser.parse_args()
     source = random.Random(options.seed)
     found = [ratio for _ in range(options.models) for ratio in compare(source, 5)]
-    print(
-        f"modelled over traced, in {len(found)}: {min(found):.2f} to {max(found):.2f}, median {statistics.median(found):.2f}"
-    )
+    print(f"{len(found)} ratios: {min(found):.2f} to {max(found):.2f}, median {statistics.median(found):.2f}")

@@ -15,6 +15,8 @@ constexpr double kHoles = 1.04;
 constexpr double kContention = 0.1;
 // For each byte that FSDP copies into or out of its flat buffers.
 constexpr double kFsdpCopySeconds = 2 / 2.5e12;
+// What the host waits for each offloaded unit in a step.
+constexpr double kOffloadSeconds = 1e-3;
 
 template <class Combine>
 Part combine(const Part& a, const Part& b, const Combine& with) {
@@ -128,6 +130,7 @@ void StageModel::time(StagePlan& plan, const Holding& held) const {
     plan.step_seconds += replicate;
   } else {
     const double units = real(plan.end - plan.first + 1);
+    if (schedule_.offloads_state) plan.step_seconds += units * kOffloadSeconds;
     const auto traffic = [&](double bytes) {
       return units * cluster_.pass(bytes / units, shard, tp) +
              (schedule_.offloads_state ? bytes / real(shard) / cluster_.host_rate : 0);

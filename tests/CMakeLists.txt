@@ -1,9 +1,9 @@
 find_package(GTest REQUIRED)
 include(GoogleTest)
 
-file(GLOB sources CONFIGURE_DEPENDS core/*.cpp memory/*.cpp ops/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS core/*.cpp memory/*.cpp ops/*.cpp planner/*.cpp)
 add_executable(memplan_tests ${sources})
-target_link_libraries(memplan_tests PRIVATE memplan::memory memplan::ops GTest::gtest_main)
+target_link_libraries(memplan_tests PRIVATE memplan::planner GTest::gtest_main)
 gtest_discover_tests(memplan_tests DISCOVERY_MODE PRE_TEST)
 
 # Apart, so that ThreadSanitizer and compute-sanitizer can run it alone.

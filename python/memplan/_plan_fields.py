@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from memplan._settings import Settings
+from memplan.errors import BadInput
 
 Fields = dict[str, Any]
 FORMAT = 1
@@ -52,6 +54,24 @@ def with_solution(blank: Fields, solution: Fields) -> Fields:
         "chunks": list(map(_chunk, solution["chunks"])),
     }
     return blank | {"segments": segments, "state": state if solution["chunks"] else None}
+
+
+def segments_for(choices: Mapping[str, str], survey: Fields) -> list[Fields]:
+    """From "keep", "recompute" or "offload" for whole blocks."""
+    blocks = list(dict.fromkeys(run[0] for run in survey["runs"]))
+    segments = []
+    for block, choice in choices.items():
+        if block not in blocks:
+            raise BadInput(f"{block!r} is not one of the model's blocks, which are {', '.join(blocks)}")
+        if choice not in ("keep", "recompute", "offload"):
+            raise BadInput(f"the choice for {block} is {choice!r}: give 'keep', 'recompute' or 'offload'")
+        runs = [run for run in survey["runs"] if run[0] == block]
+        ops = {key for run in runs for key, _, _, can_repeat, *_ in run[5] if can_repeat and choice == "recompute"}
+        saved = {key for run in runs for key, allocation, _, is_saved, *_ in run[6] if allocation >= 0 and is_saved}
+        segments.append(
+            {"module": block, "recompute": sorted(ops), "offload": sorted(saved) if choice == "offload" else []}
+        )
+    return segments
 
 
 def curve_point(solution: Fields, overhead: int) -> Fields:

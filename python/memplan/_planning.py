@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from memplan import _core
 from memplan._plan import Plan
 from memplan._plan_checks import check_against_survey
-from memplan._plan_fields import Fields, blank_plan, curve_point, measures_of, with_solution
+from memplan._plan_fields import Fields, blank_plan, curve_point, measures_of, segments_for, with_solution
 from memplan._predict import scenario_for
 from memplan._settings import Settings
 from memplan._sizes import format_size, parse_size
@@ -176,6 +176,24 @@ class _Planning:
             ]
             traced, survey = self._survey(wishes)
 
+    def follow(self, choices: Mapping[str, str]) -> tuple[Plan, Traced]:
+        """Checks and predicts what another planner chose."""
+        survey = self._survey({"logit_bytes": 0, "token_chunks": []})[1]
+        fields = self._blank(survey, self._allocator) | {"segments": segments_for(choices, survey)}
+        check_against_survey(fields, survey, leaves_gradients_alone=False)
+        chosen = self._judge(fields, self._trace(plan=fields))
+        if not chosen.fits:
+            needed = format_size(chosen.predicted["needed"] + _PAGE)
+            raise DoesNotFit(f"These choices need {needed}, and the limit is {format_size(self._limits.device)}.")
+        plan = self._finish(chosen, None, None)[0].to_dict()
+        unplanned = _core.replay(self._plain.trace, _core.Scenario(self._allocator, 1 << 58, 0, 0, None))["reserved"]
+        plan["predicted"]["seconds_per_step"] = _core.seconds_per_step(chosen.traced.trace)
+        cost = plan["predicted"]["seconds_per_step"] - plan["unplanned"]["seconds_per_step"]
+        what = f"the choices given for {len(choices)} blocks"
+        plan["measures"].append({"what": what, "saves": unplanned - chosen.unlimited, "seconds": cost})
+        plan["assumptions"].append("The step time leaves out any wait for offloaded activations.")
+        return Plan(plan), chosen.traced
+
     def _floor(self, blank: Fields, search: _core.Planner) -> DoesNotFit:
         fields = with_solution(blank, search.leanest(self._limits.host))
         traced = self._trace(plan=fields)
@@ -193,7 +211,13 @@ class _Planning:
 
 
 def make_plan(
-    plain: Traced, trace: Callable[..., Traced], settings: Settings, limits: Limits, exact: bool
+    plain: Traced,
+    trace: Callable[..., Traced],
+    settings: Settings,
+    limits: Limits,
+    exact: bool,
+    choices: Mapping[str, str] | None = None,
 ) -> tuple[Plan, Traced]:
     """The plan and its trace. `trace` runs the program again, with a `survey` or under a `plan`."""
-    return _Planning(plain, trace, settings, limits, exact).run()
+    planning = _Planning(plain, trace, settings, limits, exact)
+    return planning.run() if choices is None else planning.follow(choices)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 
@@ -66,11 +66,14 @@ def plan(
     steps: int = DEFAULT_STEPS,
     routing: str = "balanced",
     exact: bool = False,
+    choices: Mapping[str, str] | None = None,
 ) -> Plan:
     """Finds the fastest way to make `step` fit the budget, with no GPU. Raises DoesNotFit if there is none.
 
-    The first three arguments are those of `memplan.trace`, and the rest those of `memplan plan`.
+    The first three arguments are those of `memplan.trace`, and the rest those of `memplan plan`. With `choices`
+    of "keep", "recompute" or "offload" by block, there is no search: they are checked and predicted.
     """
     settings = Settings.parse(gpu, budget, allocator, steps, routing)
     run = _tracer_for(model, optimizer, step, settings)
-    return make_plan(run(), functools.partial(run, quiet=True), settings, Limits.parse(settings, host_budget), exact)[0]
+    limits = Limits.parse(settings, host_budget)
+    return make_plan(run(), functools.partial(run, quiet=True), settings, limits, exact, choices)[0]

@@ -84,7 +84,9 @@ def test_a_skip_connection_rules_out_a_pipeline():
         "loss": lambda model, x: model(x).mean(),
         "gpu": "h100",
     }
-    with pytest.raises(memplan.DoesNotFit, match=r"(?s)nearest that works is on 2 GPUs.*more than the hidden state"):
+    with pytest.raises(
+        memplan.DoesNotFit, match=r"(?s)nearest that works is on 2 GPUs.*no pipeline can be made: its layers share"
+    ):
         memplan.parallel(Skipping(), pp=2, **asked)
     with pytest.raises(memplan.BadInput, match="use torchrun"):
         memplan.parallel(Skipping(), **asked)[0].apply(Skipping())

@@ -23,7 +23,8 @@ _LOSS_ROWS = 1024
 
 def token_loss(model: nn.Module, tokens: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
     """A transformers model's own loss, or else the cross entropy of the model's logits."""
-    if "labels" not in inspect.signature(model.forward).parameters:
+    plain: Any = getattr(model, "get_base_model", lambda: model)()  # under PEFT's wrapper
+    if "labels" not in inspect.signature(plain.forward).parameters:
         return F.cross_entropy(model(tokens).flatten(0, -2).float(), labels.flatten())
     caches = getattr(getattr(model, "config", None), "use_cache", False)
     loss: torch.Tensor = model(input_ids=tokens, labels=labels, **({"use_cache": False} if caches else {})).loss

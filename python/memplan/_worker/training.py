@@ -89,6 +89,13 @@ class Training:
         replace(nn.Module, __call__=traced_call)
         on_modules_moved(self.adopt)
 
+        # It refuses a tensor that has a weak reference, and every conversion of a DTensor uses it.
+        @wrap(torch.utils, "swap_tensors")
+        def _(swap: Function, *tensors: torch.Tensor) -> None:
+            names = [(each, self._parameters.pop(id(each))[1]) for each in tensors if id(each) in self._parameters]
+            swap(*tensors)
+            self._parameters.update({id(each): (weakref.ref(each), name) for each, name in names})
+
         @wrap(nn.Module, "train")
         def _(train: Function, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
             self._name_of(module)

@@ -1,0 +1,79 @@
+#include "planner/layouts.h"
+
+#include <gtest/gtest.h>
+
+#include <random>
+#include <utility>
+
+namespace memplan::planner {
+namespace {
+
+Workload random_workload(std::mt19937_64& random, std::size_t layers) {
+  const auto draw = [&](double most) {
+    return std::uniform_real_distribution(most / 4, most)(random);
+  };
+  const auto part = [&] {
+    const double weights = draw(1e9);
+    return Part{weights, weights, draw(2e9), draw(3e8), draw(4e-3), draw(8e-3)};
+  };
+  Variant variant{.hidden = 3e7, .embedding = {1e9, 1e9}, .layers = {}, .head = part()};
+  std::generate_n(std::back_inserter(variant.layers), layers, part);
+  return {{variant}, {2, 1, 1e-11, 1e-9}, {8, 3e11, 5e10, 5e10}, 64};
+}
+
+TEST(Layouts, StagesCoverTheLayersAndMoreMemoryIsNeverSlower) {
+  for (std::uint64_t seed = 0; seed < 40; ++seed) {
+    std::mt19937_64 random(seed);
+    const Workload workload = random_workload(random, 4 + random() % 20);
+    const Degrees degrees{1 << random() % 2, 1 << random() % 3, 1, 1 << random() % 3};
+    double last = 1e9;
+    for (const double limit : {5e9, 1e10, 2e10, 4e10, 8e10, 1e12}) {
+      const Layout layout = best_layout(workload, degrees, limit).value();
+      std::int64_t next = 0;
+      for (const StagePlan& stage : layout.stages) {
+        EXPECT_EQ(std::exchange(next, stage.end), stage.first);
+        EXPECT_TRUE(stage.offloaded <= stage.recomputed &&
+                    stage.recomputed <= stage.end - stage.first);
+      }
+      EXPECT_EQ(next, std::ssize(workload.variants[0].layers));
+      EXPECT_EQ(
+          degrees.dp * degrees.shard * layout.schedule.micro_batches * layout.schedule.accumulation,
+          64);
+      if (layout.peak > limit) continue;
+      // Boundaries are chosen by the slowest stage, which is not quite the whole step.
+      EXPECT_LE(layout.seconds, std::exchange(last, layout.seconds) * 1.02) << seed;
+    }
+    EXPECT_LT(last, 1e9);
+  }
+}
+
+TEST(Layouts, TheBoundaryIsTheBestOfAll) {
+  for (std::uint64_t seed = 0; seed < 20; ++seed) {
+    std::mt19937_64 random(seed);
+    const Workload workload = random_workload(random, 9);
+    const Layout layout = best_layout(workload, {.pp = 2}, 1e13).value();
+    StageModel model(workload.variants[0], workload.optimizer, workload.cluster, {.pp = 2});
+    model.set_schedule(layout.schedule);
+    for (std::int64_t cut = 1; cut < 9; ++cut) {
+      EXPECT_LE(
+          std::max(layout.stages[0].seconds, layout.stages[1].seconds),
+          1.002 * std::max(model.price(0, {0, cut}).seconds, model.price(1, {cut, 9}).seconds));
+    }
+  }
+}
+
+TEST(Layouts, BuffersCanOutweighSharding) {
+  const Variant frozen{.embedding = {}, .layers = {{.weights = 4e9}}, .head = {}};
+  const Workload workload{{frozen}, {}, {8, 3e11, 5e10, 5e10}, 2};
+  EXPECT_GT(best_layout(workload, {.shard = 2}, 1e13)->peak, best_layout(workload, {}, 1e13)->peak);
+  EXPECT_FALSE(best_layout(workload, {.shard = 4}, 1e13));
+}
+
+TEST(Cluster, LeavingTheNodeCostsMore) {
+  const Cluster cluster{8, 3e11, 5e10, 5e10};
+  EXPECT_GT(cluster.pass(1e9, 8, 8), 5 * cluster.pass(1e9, 8, 1));
+  EXPECT_EQ(cluster.pass(1e9, 1, 1), 0);
+}
+
+}  // namespace
+}  // namespace memplan::planner

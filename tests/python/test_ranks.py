@@ -1,0 +1,116 @@
+"""`memplan trace --world-size`."""
+
+from pathlib import Path
+
+import pytest
+
+JOBS = Path(__file__).parents[2] / "bench/jobs/sharded.py"
+START = """
+        import torch.distributed as dist
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        dist.init_process_group("nccl")
+        rank, world = dist.get_rank(), dist.get_world_size()
+"""
+
+
+def test_a_rank_sees_what_torchrun_would_give_it(trace):
+    source = """
+        assert (world, torch.cuda.device_count(), dist.get_backend()) == (16, 8, "nccl")
+        x = torch.tensor([rank + 1], device="cuda")
+        assert x.device == torch.device("cuda", rank % 8) and x.to(x.device) is x
+        dist.broadcast(x, 0)
+        dist.all_reduce(x)
+        assert x.item() == 16
+        names, everyone = ["secret" if rank == 0 else None], [None] * world
+        dist.broadcast_object_list(names, 0, group=dist.new_group(backend="gloo"))
+        dist.all_gather_object(everyone, names[0])
+        assert everyone == ["secret"] * 16
+        dist.barrier()
+        kept = torch.empty(rank * MIB, device="cuda")
+        dist.destroy_process_group()
+    """
+    report = trace(START + source, "--world-size", 16).report
+    assert (report["rank"], [each["rank"] for each in report["ranks"]]) == (15, [0, 15])
+
+
+def test_ddp_holds_its_buckets_and_rebuilds_them(trace):
+    source = """
+        model = nn.Sequential(*(nn.Linear(2048, 2048, bias=False) for _ in range(4))).cuda()
+        ddp = nn.parallel.DistributedDataParallel(model, device_ids=[torch.cuda.current_device()])
+        assert requested() == 2 * 64 * MIB
+        for _ in range(2):
+            ddp(torch.ones(1, 2048, device="cuda")).sum().backward()
+        assert ddp._has_rebuilt_buckets and len(ddp.reducer._get_zeros_like_grad_buckets()) > 1
+    """
+    assert trace(START + source, "--world-size", 2).report["steps"] == 2
+
+
+def test_fsdp_holds_a_share_and_may_start_on_the_meta_device(trace):
+    source = """
+        from torch.distributed.fsdp import fully_shard
+        with torch.device("meta"):
+            model = nn.Sequential(*(nn.Linear(2048, 2048, bias=False) for _ in range(4)))
+        for unit in (*model, model):
+            fully_shard(unit)
+        model.train().to_empty(device="cuda")
+        assert requested() == MIB
+        model(torch.ones(1, 2048, device="cuda")).sum().backward()
+    """
+    report = trace(START + source, "--world-size", 64, "--rank", 9).report
+    assert report["breakdown"]["parameters"] >= 17 << 20
+
+
+def test_offloaded_state_takes_no_real_memory(trace):
+    source = """
+        import resource
+        from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+        model = nn.Sequential(*(nn.Linear(16384, 16384, bias=False, device="cuda") for _ in range(2)))
+        fully_shard(model, offload_policy=CPUOffloadPolicy())
+        optimizer = torch.optim.AdamW(model.parameters(), fused=sys.argv[1] == "fused" or None)
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        model(torch.ones(1, 16384, device="cuda")).sum().backward()
+        optimizer.step()
+        assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before < 300 << 10
+    """
+    for how in ("fused", "plain"):
+        assert trace(START + source, "--world-size", 2, "--rank", 0, arguments=[how]).report["peak_pinned"] >= 1 << 30
+
+
+def test_every_pipeline_stage_is_traced_and_the_worst_named(memplan_cli):
+    report = memplan_cli("trace", "--gpu", "h100", "--world-size", 4, JOBS, "1f1b", "--infer").report
+    peaks = [each["peak_allocated"] for each in report["ranks"]]
+    assert report["rank"] == 3
+    assert peaks[2] < peaks[1] < peaks[0] < peaks[3] == report["peak_allocated"]
+
+
+@pytest.mark.parametrize("job", ["gpipe", "sp", "fsdp_tp", "hsdp", "fsdp_accumulate", "fsdp_grouped"])
+def test_sharded_jobs_need_no_estimates(memplan_cli, job):
+    report = memplan_cli("trace", "--gpu", "h100", "--world-size", 8, "--rank", 7, JOBS, job).report
+    assert (report["steps"], report["ops"]["estimated"], report["growth"]) == (3, 0, None)
+
+
+def test_nccl_s_memory_is_stated_and_counts(trace, memplan_cli):
+    source = (
+        START
+        + """
+        dist.all_reduce(torch.empty(78000 * MIB, dtype=torch.uint8, device="cuda"))
+    """
+    )
+    assert trace(source, "--world-size", 2, "--rank", 1).assumes("512.00 MiB for each communicator")
+    trace(source, "--world-size", 2, "--rank", 1, "--nccl-memory", "4GiB", "--save-trace", "t", status=1)
+    memplan_cli("replay", "t", status=1)
+
+
+def test_ranks_that_wait_for_each_other_do_not_hang(trace):
+    source = """
+        dist.recv(torch.zeros(1, dtype=torch.long, device="cuda"), 1 - rank)
+    """
+    assert trace(START + source, "--world-size", 2).assumes("were not known")
+
+
+def test_a_rank_s_failure_is_named(trace):
+    source = """
+        assert rank == 0
+    """
+    assert "rank 1: the script raised AssertionError" in trace(START + source, "--world-size", 2, status=2).stderr
+    assert "from 0 to 1" in trace(START, "--world-size", 2, "--rank", 2, status=2).stderr
