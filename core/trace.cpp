@@ -83,6 +83,13 @@ std::string_view category_name(Category category) {
   return kNames.at(static_cast<std::size_t>(category));
 }
 
+Category category_named(std::string_view name) {
+  for (std::size_t i = 0; i < kCategoryCount; ++i) {
+    if (category_name(static_cast<Category>(i)) == name) return static_cast<Category>(i);
+  }
+  throw BadInput("unknown category " + std::string(name));
+}
+
 std::span<const AllocationId> operands_of(const Trace& trace, std::size_t op) {
   return std::span(trace.operands)
       .first(trace.ops[op].operands_end)

@@ -46,6 +46,7 @@ inline constexpr std::size_t kCategoryCount = 7;
 
 std::string_view phase_name(Phase phase);
 std::string_view category_name(Category category);
+Category category_named(std::string_view name);
 
 // Where in the program something happened. A backward op has its forward op's module and lines.
 struct Site {

@@ -36,10 +36,10 @@ std::optional<Growth> growth_over(const std::vector<Mark>& marks, bool in_evalua
       .bytes_per_step = rate,
       .in_evaluation = in_evaluation,
       .steps = std::ssize(marks),
-      .leaked =
-          std::min(marks[last].live - marks[first].live,
-                   static_cast<Bytes>(std::min<double>(
-                       static_cast<double>(rate) * static_cast<double>(last - first), kUnlimited))),
+      .leaked = std::min(marks[last].live - marks[first].live,
+                         static_cast<Bytes>(std::min<double>(
+                             static_cast<double>(rate) * static_cast<double>(last - first),
+                             static_cast<double>(kUnlimited)))),
       .begin = marks[last - 1].event + 1,
       .end = marks[last].event + 1};
 }

@@ -11,6 +11,8 @@ namespace {
 constexpr double kFixedBytes = 200.0 * kMiB;
 // What expandable segments lose to holes.
 constexpr double kHoles = 1.04;
+// The loss has the largest blocks, and leaves larger holes.
+constexpr double kLogitHoles = 1.25;
 // A collective that runs beside kernels takes some of their multiprocessors.
 constexpr double kContention = 0.1;
 // For each byte that FSDP copies into or out of its flat buffers.
@@ -74,7 +76,7 @@ double StageModel::peak(std::int64_t stage, const StagePlan& plan, const Holding
   const double activations =
       in_flight * (held.all.saved - held.recomputed.saved +
                    real(plan.recomputed - plan.offloaded + 1) * variant_.hidden);
-  const double at_loss = activations + held.head.temporary;
+  const double at_loss = activations + kLogitHoles * held.head.temporary;
   const double in_layer = activations - held.head.saved + largest_.temporary +
                           (plan.recomputed > 0 ? largest_.saved : 0);
   const double update = gradients * optimizer_.temporary;
@@ -96,8 +98,10 @@ double StageModel::peak(std::int64_t stage, const StagePlan& plan, const Holding
       degrees_.shard > 1 || schedule_.offloads_state
           ? unit + std::max(largest_.weights, std::min(held.head.weights, held.embedding.weights))
           : 0;
-  const double reduced =
-      gradients + 2 * std::max(largest_.gradients, at_ends) / real(degrees_.shard);
+  // Replicas hold what they all-reduce until the pass ends, even if it goes to the host.
+  const double reduced = ((degrees_.dp > 1 || !schedule_.offloads_state ? held.all.gradients : 0) +
+                          2 * std::max(largest_.gradients, at_ends)) /
+                         real(degrees_.shard);
   if (degrees_.pp > 1) {
     // A stage keeps whole weights and gradients until its last micro-batch.
     const double passes = std::max({at_loss, in_layer + largest_.gradients, at_ends}) + at_ends;

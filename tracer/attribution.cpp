@@ -84,7 +84,7 @@ Phase current_phase(bool made_node) {
 void set_source_locator(SourceLocator locator) { source_locator = locator; }
 
 void install_attribution() {
-  at::addGlobalCallback(
+  [[maybe_unused]] static const at::CallbackHandle once = at::addGlobalCallback(
       at::RecordFunctionCallback(enter_node).scopes({at::RecordScope::BACKWARD_FUNCTION}));
 }
 

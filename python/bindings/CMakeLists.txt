@@ -7,11 +7,11 @@ function(memplan_module name)
   install(TARGETS ${name} LIBRARY DESTINATION memplan COMPONENT python)
 endfunction()
 
-memplan_module(_core core_module.cpp allocator.cpp layouts.cpp ops.cpp placement.cpp planner.cpp prediction.cpp snapshot_reader.cpp stacks.cpp trace.cpp)
+memplan_module(_core core_module.cpp allocator.cpp chronicle.cpp layouts.cpp ops.cpp placement.cpp planner.cpp prediction.cpp snapshot_reader.cpp stacks.cpp trace.cpp)
 target_link_libraries(_core PRIVATE memplan::planner)
 set_property(SOURCE core_module.cpp PROPERTY COMPILE_DEFINITIONS MEMPLAN_TORCH_VERSION="${TORCH_VERSION}")
 
-memplan_module(_tracer tracer_module.cpp meta_tensor.cpp probe.cpp recording.cpp source_lines.cpp virtual_device.cpp)
+memplan_module(_tracer tracer_module.cpp live_log.cpp meta_tensor.cpp probe.cpp recording.cpp source_lines.cpp virtual_device.cpp)
 target_link_libraries(_tracer PRIVATE memplan::meta_tensor)
 target_compile_definitions(_tracer PRIVATE AT_PER_OPERATOR_HEADERS)
 

@@ -10,6 +10,7 @@ PYBIND11_MODULE(_core, module) {
   bindings::bind_prediction(module);
   bindings::bind_planner(module);
   bindings::bind_layouts(module);
+  bindings::bind_chronicle(module);
   bindings::bind_placement(module);
   bindings::bind_snapshot_reader(module);
 }

@@ -1,4 +1,3 @@
-#include "core/errors.h"
 #include "core/trace_file.h"
 #include "python/bindings/lookup.h"
 #include "python/bindings/profile.h"
@@ -23,13 +22,8 @@ void start(const py::object& gpu, bool worst_routing, std::optional<py::function
 
 void label(const std::string& category,
            const std::vector<std::pair<std::uintptr_t, std::string>>& tensors) {
-  for (std::size_t i = 0; i < kCategoryCount; ++i) {
-    if (category_name(static_cast<Category>(i)) != category) continue;
-    for (const auto& [cdata, name] : tensors)
-      tracer::label(tensor_at(cdata), static_cast<Category>(i), name);
-    return;
-  }
-  throw BadInput("unknown category " + category);
+  for (const auto& [cdata, name] : tensors)
+    tracer::label(tensor_at(cdata), category_named(category), name);
 }
 
 }  // namespace

@@ -15,12 +15,14 @@ void bind_placement(py::module_& module);
 void bind_snapshot_reader(py::module_& module);
 void bind_planner(py::module_& module);
 void bind_layouts(py::module_& module);
+void bind_chronicle(py::module_& module);
 void bind_ops(py::module_& module);
 void bind_allocator(py::module_& module);
 
 void bind_recording(py::module_& module);
 void bind_source_lines(py::module_& module);
 void bind_virtual_device(py::module_& module);
+void bind_live_log(py::module_& module);
 void bind_probe(py::module_& module);
 void bind_meta_tensor(py::module_& module);
 

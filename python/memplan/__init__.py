@@ -12,6 +12,9 @@ from memplan.errors import BadInput, DoesNotFit, MemplanError, ScriptFailed, Uns
 from memplan.report import Report
 
 if TYPE_CHECKING:
+    from memplan._hooks.for_lightning import LightningCallback as LightningCallback
+    from memplan._hooks.for_transformers import TrainerCallback as TrainerCallback
+    from memplan._hooks.profile import Moment, profile
     from memplan._meta_tensor import MetaTensor
     from memplan._parallel.api import parallel
     from memplan._trace_step import plan, trace
@@ -26,6 +29,7 @@ __all__ = [
     "Layouts",
     "MemplanError",
     "MetaTensor",
+    "Moment",
     "OpEstimate",
     "Plan",
     "Report",
@@ -33,11 +37,16 @@ __all__ = [
     "Unsupported",
     "parallel",
     "plan",
+    "profile",
     "trace",
 ]
 
 # These import torch, which the command line does without.
 _LAZY = {
+    "LightningCallback": "memplan._hooks.for_lightning",
+    "TrainerCallback": "memplan._hooks.for_transformers",
+    "Moment": "memplan._hooks.profile",
+    "profile": "memplan._hooks.profile",
     "parallel": "memplan._parallel.api",
     "MetaTensor": "memplan._meta_tensor",
     "plan": "memplan._trace_step",

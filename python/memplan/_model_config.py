@@ -18,6 +18,7 @@ Fields = dict[str, Any]
 _MAX_CONFIG_BYTES = 16 << 20
 _HUB_NAME = re.compile(r"[\w][\w.-]*(/[\w.-]+)?")
 _DTYPES = {"float32": ("fp32", "f32", "float"), "bfloat16": ("bf16",), "float16": ("fp16", "f16", "half")}
+_POSITIONS = ("max_position_embeddings", "n_positions")
 OPTIMIZERS = ("adamw", "adamw-fused", "adam", "sgd", "sgd-momentum", "adafactor")
 
 
@@ -161,6 +162,12 @@ class ConfigJob:
             remote_code,
             notes,
         )
+
+    @property
+    def positions(self) -> int | None:
+        text = self.config.get("text_config")
+        found = [part.get(key) for part in (self.config, text) if isinstance(part, dict) for key in _POSITIONS]
+        return next((each for each in found if type(each) is int and each > 0), None)
 
     def run(self, settings: Settings, **details: Any) -> Traced:
         kind = re.sub(r"\W", "_", self.config["model_type"])

@@ -18,11 +18,10 @@ from memplan._settings import Settings
 from memplan._trace_script import Traced
 from memplan._world import World, assume_nccl
 from memplan.errors import BadInput, MemplanError
-from memplan.report import Report
+from memplan.report import VERDICTS, Report
 
 _MOST_TRACED = 64
 _PROGRESS_SECONDS = 30
-_SEVERITY = {"fits": 0, "too_close": 1, "does_not_fit": 2}
 
 
 @dataclasses.dataclass
@@ -117,7 +116,7 @@ def _worst(traced: dict[int, Traced], settings: Settings, world: World, note: st
         each.trace.assumptions = [note, *each.trace.assumptions]
         reports[rank] = each.report(settings)
     fields = {rank: report.to_dict() for rank, report in reports.items()}
-    worst = max(fields, key=lambda rank: (_SEVERITY[fields[rank]["verdict"]], fields[rank]["peak"]["reserved"]))
+    worst = max(fields, key=lambda rank: (VERDICTS.index(fields[rank]["verdict"]), fields[rank]["peak"]["reserved"]))
     keys = ("verdict", "peak_allocated", "peak_reserved", "peak_requested")
     rows: list[dict[str, Any]] = [{"rank": rank} | {key: each[key] for key in keys} for rank, each in fields.items()]
     return reports[worst]._with(world_size=world.size, rank=worst, ranks=rows)

@@ -10,9 +10,14 @@ from typing import Any
 from memplan import _core
 from memplan._estimates import Estimates
 from memplan._files import write_atomically, write_json
+from memplan._pictures.page import framed, render_page, write_page
+from memplan._pictures.run import Run
 from memplan._report_text import render
 from memplan._snapshots.writing import to_pickle
 from memplan.errors import BadInput
+
+# From the best to the worst.
+VERDICTS = ("fits", "too_close", "does_not_fit")
 
 
 class Report:
@@ -58,6 +63,23 @@ class Report:
         """Writes the predicted run as a memory snapshot, for PyTorch's viewer."""
         failure = self._fields["failure"] and self._fields["failure"] | {"limit": self._fields["limit"]}
         write_atomically(Path(path), to_pickle(self._trace, self._scenario, self._fields["allocator"], failure))
+
+    def _run(self) -> Run:
+        unlimited = _core.Scenario(self._fields["allocator"], 1 << 58, 0, 0, None)
+        return Run(self._trace, unlimited if self._fields["failure"] else self._scenario, self._fields["limit"])
+
+    def save_html(self, path: str | os.PathLike[str]) -> None:
+        """Writes a page with pictures, which works offline."""
+        write_page(Path(path), repr(self), {"Memory over time": self._run()})
+
+    def save_perfetto(self, path: str | os.PathLike[str]) -> None:
+        """Writes a timeline that ui.perfetto.dev opens."""
+        from memplan._pictures.perfetto import to_perfetto
+
+        write_atomically(Path(path), to_perfetto(self._run()))
+
+    def _repr_html_(self) -> str:
+        return framed(render_page(repr(self), {"Memory over time": self._run()}))
 
     def __repr__(self) -> str:
         return render(self._fields)

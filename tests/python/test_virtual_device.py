@@ -204,4 +204,4 @@ def test_data_parallel_and_ops_with_no_shape_function(trace):
         F.ctc_loss(hidden.expand(50, 4, 20).log_softmax(2), torch.ones(4, 10).long().cuda(), *lengths).backward()
         assert x.grad.shape == (4, 8)
     """)
-    assert outcome.assumes("aten::_thnn_fused_gru_cell_backward") and outcome.assumes("CPU kernels gave the shapes")
+    assert outcome.assumes("aten::_ctc_loss") and outcome.assumes("CPU kernels gave the shapes")

@@ -39,7 +39,8 @@ struct Export {
   rt::Locked locked;
   rt::Shape shape;
   rt::Shape strides;
-  Managed managed{};
+  Managed
+      managed{};  // NOLINT(bugprone-invalid-enum-default-initialization): the constructor fills it
 };
 using Versioned = Export<DLManagedTensorVersioned>;
 
@@ -153,7 +154,7 @@ int export_tensor(void* object, DLManagedTensorVersioned** out) noexcept {
     const rt::Stream stream = current_stream(view.array.device());
     hand_over(view.array, stream);
     if (is_on_gpu(view.array)) view.array.memory()->uses().add_open(stream);
-    *out = &(new Versioned(view))->managed;
+    *out = &std::make_unique<Versioned>(view).release()->managed;
   });
 }
 

@@ -12,7 +12,7 @@ thread_local std::vector<rt::Stream> entered;
 // Takes its own reference first, since another thread may free the object meanwhile.
 template <class T>
 void synchronize(const Freeable<T>& object) {
-  const T held = object.get();
+  const T held = object.get();  // NOLINT(performance-unnecessary-copy-initialization)
   const py::gil_scoped_release release;
   held.synchronize();
 }

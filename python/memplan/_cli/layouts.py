@@ -18,6 +18,8 @@ from memplan._parallel.deepspeed import DeepSpeedSettings, model_deepspeed
 from memplan._parallel.layout import Layouts
 from memplan._parallel.request import Request
 from memplan._parallel.search import Search
+from memplan._pictures.page import write_page
+from memplan._predict import build_report
 from memplan._settings import Settings
 from memplan._world import NODE_SIZE, World
 from memplan.errors import BadInput
@@ -54,6 +56,7 @@ def parallel(
     write_accelerate: Export = None,
     write_deepspeed: Export = None,
     json: options.Json = None,
+    html: options.Html = None,
 ) -> None:
     """Rank the ways to train a transformers model on many GPUs, with no GPU.
 
@@ -61,7 +64,7 @@ def parallel(
     """
     settings = Settings.parse(gpu, budget, allocator, 1, routing)
     world, length = World.parse(gpus, node_size, nccl_memory, settings.gpu.total_memory), parse_count(seq, "--seq")
-    check_outputs(Path(config), json, write_accelerate, write_deepspeed)
+    check_outputs(Path(config), json, html, write_accelerate, write_deepspeed)
     degrees = {"dp": dp, "shard": shard, "tp": tp, "pp": pp}
     theirs = DeepSpeedSettings.read(deepspeed) if deepspeed else None
     if theirs and (write_accelerate or write_deepspeed or mixed_precision or any(degrees.values())):
@@ -84,4 +87,8 @@ def parallel(
             write_json(write_deepspeed, exports.deepspeed_settings(best, job.dtype))
     if json:
         write_json(json, found)
+    if html:
+        worst = search.worst_rank(found["layouts"][0]) if found["layouts"] else None
+        report = worst and build_report(worst.trace, settings.gpu, request.allocator, settings.budget, [])
+        write_page(html, repr(Layouts(found)), {"The first layout's worst rank": report._run()} if report else {})
     finish(Layouts(found), found["verdict"])

@@ -9,20 +9,23 @@ from typing import Annotated
 
 import typer
 
-from memplan._cli import configs, layouts, measurements, plans, predictions, recordings
+from memplan._cli import checks, configs, layouts, measurements, plans, predictions, recordings
 from memplan._cli.options import SCRIPT_COMMAND, tell
 from memplan.errors import MemplanError
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command(context_settings=SCRIPT_COMMAND)(predictions.trace)
 app.command()(configs.estimate)
+app.command("max")(configs.maximum)
 app.command()(recordings.replay)
 app.command()(recordings.explain)
-app.command(context_settings=SCRIPT_COMMAND)(plans.plan)
+app.command(context_settings=SCRIPT_COMMAND, cls=plans.ScriptOrConfig)(plans.plan)
 app.command(context_settings=SCRIPT_COMMAND)(plans.run)
 app.command(context_settings=SCRIPT_COMMAND)(plans.verify)
 app.command()(layouts.parallel)
 app.command(context_settings=SCRIPT_COMMAND)(measurements.calibrate)
+app.command()(checks.diff)
+app.command()(checks.doctor)
 app.add_typer(measurements.cache, name="cache")
 
 

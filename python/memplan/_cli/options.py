@@ -23,6 +23,8 @@ Allocator = Annotated[
 Steps = Annotated[str, typer.Option(metavar="N|all", help="How many optimizer steps to trace.")]
 Routing = Annotated[str, typer.Option(metavar="balanced|worst", help="How tokens are routed to experts.")]
 Json = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Also write the report as JSON.")]
+Html = Annotated[Path | None, typer.Option("--html", metavar="FILE", help="Also write a page with pictures.")]
+SavePerfetto = Annotated[Path | None, typer.Option(metavar="FILE", help="Save a timeline, for Perfetto.")]
 SaveTrace = Annotated[Path | None, typer.Option(metavar="FILE", help="Save the trace, for `memplan replay`.")]
 SaveSnapshot = Annotated[Path | None, typer.Option(metavar="FILE", help="Save a snapshot, for PyTorch's viewer.")]
 NodeSize = Annotated[int, typer.Option(metavar="N", help="GPUs in each machine.")]

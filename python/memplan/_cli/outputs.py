@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from pathlib import Path
 from typing import NoReturn
 
@@ -30,8 +31,25 @@ def finish(text: object, verdict: str) -> NoReturn:
     raise typer.Exit(_EXIT_STATUS[verdict])
 
 
-def conclude(report: Report, json: Path | None, trace: Path | None = None, snapshot: Path | None = None) -> NoReturn:
-    for path, save in ((json, report.save_json), (trace, report.save_trace), (snapshot, report.save_snapshot)):
-        if path:
-            save(path)
-    finish(report, report.verdict)
+@dataclasses.dataclass(frozen=True)
+class Outputs:
+    """The files that a command was asked for."""
+
+    json: Path | None = None
+    html: Path | None = None
+    trace: Path | None = None
+    snapshot: Path | None = None
+    perfetto: Path | None = None
+
+    def checked(self, source: Path) -> Outputs:
+        check_outputs(source, *vars(self).values())
+        return self
+
+    def save(self, report: Report) -> None:
+        for kind, path in vars(self).items():
+            if path:
+                getattr(report, f"save_{kind}")(path)
+
+    def conclude(self, report: Report, preface: str = "") -> NoReturn:
+        self.save(report)
+        finish(f"{preface}{report}", report.verdict)

@@ -5,28 +5,46 @@ from __future__ import annotations
 import functools
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from memplan import _verify
-from memplan._cli import options
-from memplan._cli.outputs import check_outputs, finish
+from memplan._cli import configs, options
+from memplan._cli.outputs import Outputs, check_outputs, finish
 from memplan._files import write_json
+from memplan._model_config import ConfigJob, parse_count
+from memplan._pictures.page import write_page
 from memplan._plan import Plan
 from memplan._planning import Limits, make_plan
 from memplan._run_script import check_script
 from memplan._settings import DEFAULT_STEPS, Settings
-from memplan._trace_script import trace_script
+from memplan._trace_script import Traced, trace_script
 from memplan._warm_worker import trace_warm
-from memplan.errors import DoesNotFit
+from memplan.errors import BadInput, DoesNotFit
 
 PlanFile = Annotated[Path, typer.Argument(metavar="PLAN", help="From `memplan plan`.")]
 
 
+def _is_config(source: str) -> bool:
+    path = Path(source)
+    return path.is_dir() or path.suffix == ".json" or (not path.exists() and path.suffix != ".py")
+
+
+class ScriptOrConfig(TyperCommand):
+    """Options may follow a config. What follows a script is the script's."""
+
+    def parse_args(self, context: Any, args: list[str]) -> list[str]:
+        source = self.make_parser(context).parse_args(list(args))[0].get("script")
+        context.allow_interspersed_args = isinstance(source, str) and _is_config(source)
+        return super().parse_args(context, args)
+
+
 def plan(
-    script: options.Script,
+    script: Annotated[str, typer.Argument(metavar="SCRIPT|CONFIG", help="A script, or what `estimate` takes.")],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="PLAN", help="Where to write the plan.")],
     arguments: options.ScriptArguments = None,
     gpu: options.Gpu = None,
@@ -38,7 +56,17 @@ def plan(
     steps: options.Steps = str(DEFAULT_STEPS),
     routing: options.Routing = "balanced",
     exact: Annotated[bool, typer.Option("--exact", help="Choose nothing that changes rounding.")] = False,
+    batch: Annotated[str | None, typer.Option(metavar="N", help="With a config: rows in each pass.")] = None,
+    seq: Annotated[str | None, typer.Option(metavar="N", help="With a config: tokens in each row.")] = None,
+    dtype: configs.Dtype = None,
+    mixed_precision: configs.MixedPrecision = None,
+    optimizer: configs.Optimizer = "adamw",
+    accumulation: configs.Accumulation = 1,
+    attention: configs.Attention = None,
+    lora: configs.Lora = None,
+    remote_code: configs.RemoteCode = False,
     json: options.Json = None,
+    html: options.Html = None,
 ) -> None:
     """Find the fastest way to make a script fit, with no GPU.
 
@@ -46,24 +74,39 @@ def plan(
     """
     settings = Settings.parse(gpu, budget, allocator, steps, routing)
     limits = Limits.parse(settings, host_budget)
-    check_outputs(script, output, json)
-    plain = trace_script(script, arguments or [], settings, options.tell)
-    again = functools.partial(
-        trace_warm, settings, argv=[str(script), *(arguments or [])], modules=plain.libraries, quiet=True
-    )
+    check_outputs(Path(script), output, json, html)
+    again: Callable[..., Traced]
+    if _is_config(script):
+        if batch is None or seq is None or arguments or settings.steps is None:
+            raise BadInput(
+                f"{script} is not a script. A config needs --batch, --seq and a number of steps, and takes no arguments"
+            )
+        job = ConfigJob.read(
+            script, dtype, mixed_precision, optimizer, accumulation, attention, False, lora, remote_code
+        )
+        again = functools.partial(job.trace, settings, parse_count(batch, "--batch"), parse_count(seq, "--seq"))
+        plain = again()
+    elif any((batch, seq, dtype, mixed_precision, attention, lora, optimizer != "adamw", accumulation != 1)):
+        raise BadInput("--batch, --dtype and the like are for a config: a script's own arguments go after its name")
+    else:
+        plain = trace_script(Path(script), arguments or [], settings, options.tell)
+        again = functools.partial(
+            trace_warm, settings, argv=[script, *(arguments or [])], modules=plain.libraries, quiet=True
+        )
     try:
         found, traced = make_plan(plain, again, settings, limits, exact)
     except DoesNotFit as refusal:
-        if json:
-            write_json(
-                json,
-                plain.report(settings).to_dict()
-                | {"verdict": "does_not_fit", "out_of_memory": True, "remedies": [str(refusal)]},
+        if json or html:
+            Outputs(json, html).save(
+                plain.report(settings)._with(verdict="does_not_fit", out_of_memory=True, remedies=[str(refusal)])
             )
         finish(refusal, "does_not_fit")
     found.save(output)
-    if json:
-        traced.report(settings, found.to_dict()).save_json(json)
+    if json or html:
+        before, after = plain.report(settings), traced.report(settings, found.to_dict())
+        Outputs(json).save(after)
+        if html:
+            write_page(html, repr(found), {"With the plan": after._run(), "Without it": before._run()})
     finish(found, "fits")
 
 

@@ -10,7 +10,7 @@ import typer
 
 from memplan._calibration import calibrate
 from memplan._cli import options
-from memplan._cli.outputs import check_outputs, conclude
+from memplan._cli.outputs import Outputs
 from memplan._plan import Plan
 from memplan._settings import DEFAULT_STEPS, Settings
 from memplan._trace_ranks import trace_ranks
@@ -28,8 +28,10 @@ def trace(
     steps: options.Steps = str(DEFAULT_STEPS),
     routing: options.Routing = "balanced",
     json: options.Json = None,
+    html: options.Html = None,
     save_trace: options.SaveTrace = None,
     save_snapshot: options.SaveSnapshot = None,
+    save_perfetto: options.SavePerfetto = None,
     plan: Annotated[
         Path | None, typer.Option("--plan", metavar="PLAN", help="Predict the run under this plan.")
     ] = None,
@@ -45,7 +47,7 @@ def trace(
     """
     fields = Plan.load(plan).to_dict() if plan else None
     settings = Settings.parse(gpu or (fields["gpu"] if fields else None), budget, allocator, steps, routing)
-    check_outputs(script, json, save_trace, save_snapshot)
+    outputs = Outputs(json, html, save_trace, save_snapshot, save_perfetto).checked(script)
     if world_size is not None:
         if plan or measure:
             raise BadInput("--plan and --measure are for one GPU: leave them out, or see `memplan parallel`")
@@ -58,4 +60,4 @@ def trace(
         if measure:
             calibrate(run, settings.gpu, options.tell)
         report = run().report(settings, fields)
-    conclude(report, json, save_trace, save_snapshot)
+    outputs.conclude(report)

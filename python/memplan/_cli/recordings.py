@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from memplan._cli import options
-from memplan._cli.outputs import check_outputs, conclude, finish
+from memplan._cli.outputs import Outputs, check_outputs, finish
 from memplan._explain.explanation import explain_text, explain_trace, recorded_limit
 from memplan._explain.text import render
 from memplan._files import write_json
@@ -28,14 +28,16 @@ def replay(
     allocator: Annotated[str | None, typer.Option(metavar="CONF", help="Default: the recorded run's.")] = None,
     device: options.Device = None,
     json: options.Json = None,
+    html: options.Html = None,
     save_trace: options.SaveTrace = None,
     save_snapshot: options.SaveSnapshot = None,
+    save_perfetto: options.SavePerfetto = None,
 ) -> None:
     """Predict a recorded run again, under another budget or allocator setting.
 
     Example: memplan replay --budget 24GiB --allocator expandable_segments:True snapshot.pickle
     """
-    check_outputs(file, json, save_trace, save_snapshot)
+    outputs = Outputs(json, html, save_trace, save_snapshot, save_perfetto).checked(file)
     saved = open_recording(file, device)
     if isinstance(saved, str):
         raise BadInput(f"{file} is not a memplan trace or a memory snapshot. `memplan explain` reads error messages")
@@ -47,7 +49,7 @@ def replay(
     if gpu is None and budget is None and (found := recorded_limit(saved)):
         cap = found[0]
         notes += found[2] or ["The limit is the one under which the recorded run failed; --budget sets another."]
-    conclude(build_report(saved, settings.gpu, allocator, cap, notes), json, save_trace, save_snapshot)
+    outputs.conclude(build_report(saved, settings.gpu, allocator, cap, notes))
 
 
 def explain(

@@ -19,6 +19,7 @@ Fields = dict[str, Any]
 Degrees = tuple[int, int, int, int]
 _FINALISTS = 2
 _MOST_ATTEMPTS = 8
+_OPTIMISM = 0.75
 _LARGEST_MICRO_BATCH = 64
 _MODULES = ["torch.distributed.fsdp", "torch.distributed.pipelining", "memplan._worker.sharded_jobs"]
 
@@ -38,6 +39,14 @@ def _named(degrees: Degrees) -> Fields:
     return dict(zip(DEGREES, degrees, strict=True))
 
 
+def _fitting(found: dict[Degrees, Fields | str]) -> dict[Degrees, Fields]:
+    return {degrees: each for degrees, each in found.items() if isinstance(each, dict)}
+
+
+def _seconds(layout: Fields) -> float:
+    return float(layout["seconds_per_step"])
+
+
 class Search:
     """`run` traces one of _worker/sharded_jobs.py."""
 
@@ -46,6 +55,7 @@ class Search:
         self.survey = Survey(run(sharded={"mixed_precision": request.mixed_precision}, modules=_MODULES))
         self._workloads: dict[int, tuple[_core.Workload, list[tuple[int, str]]]] = {}
         self._broken: dict[tuple[str, int], str] = {}  # by a degree's name and value
+        self._traced: dict[Degrees, tuple[float, Traced]] = {}  # traced over modelled, and the worst rank
         self._understated = 1.0  # the most by which a trace has passed the model
 
     def _obstacle(self, degrees: Degrees) -> str | None:
@@ -88,16 +98,17 @@ class Search:
             sum(degree > 1 for degree in degrees) + (degrees[3] > 1 and self.survey.facts["tied"] > 0)
         )
 
-    def _model(self, degrees: Degrees) -> Fields | str:
-        """The fastest layout that fits by the model, or why there is none."""
+    def _model(self, degrees: Degrees, scale: float | None = None) -> Fields | str:
+        """The fastest layout that fits by the model, or why there is none. `scale` corrects the model's peaks."""
+        scale = scale or self._understated
         if obstacle := self._obstacle(degrees):
             return obstacle
         (workload, variants), limit = self.workload(degrees[2]), self._limit(degrees)
-        found = workload.best_layout(degrees, int(limit / self._understated))
+        found = workload.best_layout(degrees, int(limit / scale))
         if found is None:
             return "its rows do not divide into a micro-batch for each stage"
         for stage in found["stages"]:
-            stage["peak_reserved"] = int(stage["peak_reserved"] * self._understated)
+            stage["peak_reserved"] = int(stage["peak_reserved"] * scale)
         peak = max(stage["peak_reserved"] for stage in found["stages"])
         if peak > limit:
             return f"at its leanest it needs about {format_size(peak)}, and may reserve {format_size(limit)}"
@@ -120,12 +131,19 @@ class Search:
         stages, limit = layout["stages"], self._limit(degrees)
         fullest = sorted(range(1, len(stages) - 1), key=lambda index: -stages[index]["peak_reserved"])[:1]
         scenario = scenario_for(self._request.settings.gpu, layout["allocator"], max(1, limit))
+        traces, errors = {}, []
         for index in dict.fromkeys([*fullest, 0, len(stages) - 1]):
-            predicted = _core.predict(self.trace_stage(layout, index).trace, scenario)
+            traces[index] = self.trace_stage(layout, index)
+            predicted = _core.predict(traces[index].trace, scenario)
             if predicted["verdict"] != "fits":
                 self._understated *= max(1, predicted["whole_run"]["reserved"] / stages[index]["peak_reserved"]) * 1.02
                 return False
+            errors.append(predicted["peaks"]["reserved"] / stages[index]["peak_reserved"])
             stages[index]["peak_reserved"] = predicted["peaks"]["reserved"]
+        # The other stages in between hold no more than the fullest of them.
+        for index in set(range(len(stages))) - set(traces):
+            stages[index]["peak_reserved"] = min(stages[index]["peak_reserved"], stages[fullest[0]]["peak_reserved"])
+        self._traced[degrees] = max(errors), traces[max(traces, key=lambda index: stages[index]["peak_reserved"])]
         layout.update(confirmed=True, peak_reserved=max(stage["peak_reserved"] for stage in stages))
         return True
 
@@ -135,7 +153,7 @@ class Search:
         confirmed: dict[Degrees, Fields] = {}
         found = {degrees: self._model(degrees) for degrees in among}
         for _ in range(_MOST_ATTEMPTS):
-            fitting = {degrees: each for degrees, each in found.items() if isinstance(each, dict)}
+            fitting = _fitting(found)
             best = sorted(fitting, key=lambda degrees: order(fitting[degrees]))[:finalists]
             if not (degrees := next((each for each in best if each not in confirmed), None)):
                 return found
@@ -156,6 +174,31 @@ class Search:
             for degrees, each in found.items()
         }
 
+    def _tighten(self, found: dict[Degrees, Fields | str], degrees: Degrees) -> None:
+        """The model errs on the large side, so a trace may show room for a faster layout of the same degrees."""
+        layout, understated = found[degrees], self._understated
+        bolder = self._model(degrees, self._traced[degrees][0] * understated * 1.03)
+        if isinstance(layout, dict) and isinstance(bolder, dict):
+            is_faster = bolder["seconds_per_step"] < 0.98 * layout["seconds_per_step"]
+            found[degrees] = bolder if is_faster and self._confirm(degrees, bolder) else layout
+        self._understated = understated
+
+    def _search(self, among: list[Degrees]) -> dict[Degrees, Fields | str]:
+        found = self._rank(among, _FINALISTS, _seconds)
+        if fitting := _fitting(found):
+            self._tighten(found, min(fitting, key=lambda degrees: _seconds(fitting[degrees])))
+        elif self._understated == 1:
+            # For the same reason, the near misses get a trace too.
+            self._understated = _OPTIMISM
+            found |= {key: each for key, each in _fitting(self._rank(among, 1, _seconds)).items() if each["confirmed"]}
+            self._understated = max(1, self._understated)
+        return found
+
+    def worst_rank(self, layout: Fields) -> Traced | None:
+        return next(
+            (traced for key, (_, traced) in self._traced.items() if _named(key).items() <= layout.items()), None
+        )
+
     def _nearest(self) -> Fields | None:
         """On these GPUs if there is one, and else on the closest number of them."""
         gpus, wanted = self._request.world.size, self._request.degrees
@@ -167,17 +210,15 @@ class Search:
 
         for count in sorted({gpus, *(1 << power for power in range(18))}, key=lambda n: (abs(math.log(n / gpus)), -n)):
             found = self._rank(list(_factorings(count)), 1, distance)
-            if fitting := [each for each in found.values() if isinstance(each, dict)]:
-                return min(fitting, key=distance)
+            if fitting := _fitting(found):
+                return min(fitting.values(), key=distance)
         return None
 
     def run(self) -> Layouts:
         request = self._request
         among = [each for each in _factorings(request.world.size) if request.degrees.items() <= _named(each).items()]
-        found = self._rank(among, _FINALISTS, lambda layout: layout["seconds_per_step"])
-        layouts = sorted(
-            (each for each in found.values() if isinstance(each, dict)), key=lambda each: each["seconds_per_step"]
-        )
+        found = self._search(among)
+        layouts = sorted(_fitting(found).values(), key=_seconds)
         rejected = [_named(degrees) | {"reason": each} for degrees, each in found.items() if isinstance(each, str)]
         if not among:
             reason = f"no degrees that include these multiply to {request.world.size}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,7 +12,8 @@ import torch
 from memplan._worker.config_model import build_model, build_optimizer, draw_batch
 
 
-def _train(job: dict[str, Any], batch: int, length: int) -> None:
+def train(job: dict[str, Any], batch: int, length: int) -> Iterator[None]:
+    """Yields after each step."""
     model = build_model(job, length)
     optimizer = build_optimizer(job["optimizer"], [p for p in model.parameters() if p.requires_grad])
     mixed = job["mixed_precision"] not in (None, "float32")
@@ -26,7 +28,9 @@ def _train(job: dict[str, Any], batch: int, length: int) -> None:
         scaler.step(optimizer)
         scaler.update()
         optimizer.zero_grad()
+        yield
 
 
 if __name__ == "__main__":
-    _train(json.loads(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]))
+    for _ in train(json.loads(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])):
+        pass

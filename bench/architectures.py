@@ -1,0 +1,54 @@
+"""Estimates the default config of every language model in transformers: python bench/architectures.py [TYPE...]
+
+Each is cut to a few layers where its config allows that.
+"""
+
+from __future__ import annotations
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+import memplan
+from memplan._model_config import ConfigJob
+from memplan._settings import Settings
+from transformers import CONFIG_MAPPING
+from transformers.models.auto import modeling_auto
+
+KINDS = sorted(
+    {
+        *modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+        *modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+        *modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
+    }
+)
+
+
+def default_config(kind: str) -> dict[str, object]:
+    config = json.loads(CONFIG_MAPPING[kind]().to_json_string(use_diff=False))
+    for part in (config, config.get("text_config") or {}):
+        layers = part.get("num_hidden_layers")
+        if isinstance(layers, int) and layers > 6:
+            lists = {key: value[:6] for key, value in part.items() if isinstance(value, list) and len(value) == layers}
+            part.update(lists, num_hidden_layers=6)
+    return config
+
+
+def attempt(kind: str, file: Path) -> str:
+    try:
+        file.write_text(json.dumps(default_config(kind)))
+    except Exception as error:
+        return f"has no default config: {error!r:.100}"
+    try:
+        job = ConfigJob.read(str(file), "bf16", None, "adamw", 1, None, False, None, False)
+        job.trace(Settings.parse("h100", None, "", 2, "balanced"), 2, 128)
+    except memplan.MemplanError as error:
+        return f"refused: {str(error).splitlines()[0]:.200}"
+    return "runs"
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        for each in sys.argv[1:] or KINDS:
+            print(f"{each}: {attempt(each, Path(folder, 'config.json'))}", flush=True)

@@ -1,0 +1,56 @@
+"""The callback for transformers' Trainer."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import transformers
+
+from memplan._executor.torch_internals import intercept_calls
+from memplan._hooks.rehearsal import Rehearsal
+from memplan._hooks.watcher import Watcher
+
+
+class TrainerCallback(Watcher, transformers.TrainerCallback):
+    _undo: Sequence[Callable[[], None]] = ()
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        model, optimizer = given["model"], given["optimizer"]
+        autocast = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else None
+
+        # Trainer shows its callbacks neither the batch nor an exception, and drawing a batch here would change the
+        # order of the data.
+        def call_model(call: Callable[..., Any], /, *inputs: Any, **named: Any) -> Any:
+            try:
+                if self._checks and model.training:
+                    self._check(
+                        model,
+                        optimizer,
+                        Rehearsal.of("__call__", inputs, named, autocast, args.gradient_accumulation_steps),
+                    )
+                return call(*inputs, **named)
+            except BaseException as error:
+                self._stop(error)
+                raise
+
+        def explain_and_report(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
+            report(kind, error, traceback)
+            self._stop(error)
+
+        # Trainer may start again after an error, with a smaller batch.
+        self.on_train_end(args, state, control)
+        report, sys.excepthook = sys.excepthook, explain_and_report
+        self._undo = [intercept_calls(model, call_model), lambda: setattr(sys, "excepthook", report)]
+        self._start(model, optimizer)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        self._end_step()
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        self._stop()
+        for undo in self._undo:
+            undo()
+        self._undo = ()

@@ -1,0 +1,60 @@
+"""What the callbacks for Trainer and Lightning share."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from typing import Any
+
+import torch
+from torch import nn
+
+from memplan import _trace_step
+from memplan._hooks.profile import Profile
+from memplan._hooks.recording import gpu_name, limit_of
+from memplan._hooks.rehearsal import Rehearsal, unwrapped
+from memplan.errors import DoesNotFit, MemplanError
+from memplan.report import Report
+
+
+class Watcher:
+    """With `check`, it predicts the run from its first batch, and raises DoesNotFit before that batch is used.
+
+    It records the first `steps` steps; 0 is none. `options` are those of `memplan.profile`.
+    """
+
+    def __init__(self, *, check: bool = True, steps: int = 3, budget: str | int | None = None, **options: Any) -> None:
+        self._checks, self._steps, self._budget, self._options = check, steps, budget, options
+        self._profile: Profile | None = None
+        self.predicted: Report | None = None
+        self.measured: Report | None = None
+
+    def _check(self, model: nn.Module, optimizer: Any, step: Rehearsal) -> None:
+        self._checks, device = False, next(model.parameters()).device
+        gpu, budget = self._options.get("gpu") or gpu_name(device), self._budget or limit_of(device)
+        try:
+            with unwrapped(model):
+                inner = getattr(optimizer, "optimizer", optimizer)
+                self.predicted = _trace_step.trace(model, inner, step, gpu=gpu, budget=budget, steps=3)
+        except MemplanError as error:
+            warnings.warn(f"memplan could not check whether the run fits: {error}", stacklevel=2)
+            return
+        if self.predicted.verdict == "does_not_fit":
+            raise DoesNotFit(repr(self.predicted))
+        print("memplan, from the first batch: " + repr(self.predicted).partition("\n")[0], file=sys.stderr)
+
+    def _start(self, model: nn.Module, optimizer: torch.optim.Optimizer | None) -> None:
+        if self._steps and self._profile is None and self.measured is None:
+            self._profile = Profile(model, optimizer, **self._options).__enter__()
+
+    def _end_step(self) -> None:
+        if self._profile:
+            self._profile.step()
+            if self._profile.step_num >= self._steps:
+                self._stop()
+
+    def _stop(self, error: BaseException | None = None) -> None:
+        profile, self._profile = self._profile, None
+        if profile:
+            profile.__exit__(type(error), error, None)
+            self.measured = profile.report() if profile._recording else None

@@ -1,0 +1,62 @@
+"""One HTML file that needs no network. Everything from the traced program reaches it as data, never as markup."""
+
+from __future__ import annotations
+
+import base64
+import html
+import json
+from collections.abc import Mapping
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from memplan._files import write_atomically
+from memplan._pictures.run import Run
+
+_SEGMENTS_SHOWN = 100
+
+
+def _data(title: str, run: Run) -> dict[str, Any]:
+    told, segments = run.chronicle(), run.segments_at_peak()
+    del told["ops"]
+    shown = [
+        [
+            each["bytes"],
+            each["stream"],
+            [[b["address"] - each["address"], b["size"], b["site"]] for b in each["blocks"]],
+        ]
+        for each in sorted(segments, key=lambda each: -each["bytes"])[:_SEGMENTS_SHOWN]
+    ]
+    blocks = base64.b64encode(told["blocks"]).decode()
+    return told | {
+        "title": title,
+        "limit": run.limit,
+        "blocks": blocks,
+        "segments": shown,
+        "segmentCount": len(segments),
+    }
+
+
+def render_page(text: str, runs: Mapping[str, Run]) -> str:
+    from plotly.offline import get_plotlyjs
+
+    data = json.dumps({"text": text, "runs": [_data(title, run) for title, run in runs.items()]}).replace(
+        "<", "\\u003c"
+    )
+    own = resources.files(__package__)
+    scripts = [get_plotlyjs(), f"const DATA = {data};", own.joinpath("page.js").read_text("utf-8")]
+    return (
+        own.joinpath("page.html")
+        .read_text("utf-8")
+        .replace("<!-- scripts -->", "".join(f"<script>{each}</script>" for each in scripts))
+    )
+
+
+def write_page(path: Path, text: str, runs: Mapping[str, Run]) -> None:
+    write_atomically(path, render_page(text, runs).encode())
+
+
+def framed(page: str) -> str:
+    """For a notebook, whose own page it must not touch."""
+    style = "width:100%;height:900px;border:0"
+    return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{html.escape(page)}"></iframe>'
