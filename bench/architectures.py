@@ -1,14 +1,16 @@
 """Estimates the default config of every language model in transformers: python bench/architectures.py [TYPE...]
 
-Each is cut to a few layers where its config allows that.
+Each is tried with six layers in bf16 and, if that fails, whole in fp32.
 """
 
 from __future__ import annotations
 
+import copy
 import json
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import memplan
 from memplan._model_config import ConfigJob
@@ -25,8 +27,8 @@ KINDS = sorted(
 )
 
 
-def default_config(kind: str) -> dict[str, object]:
-    config = json.loads(CONFIG_MAPPING[kind]().to_json_string(use_diff=False))
+def cut_down(config: dict[str, Any]) -> dict[str, Any]:
+    config = copy.deepcopy(config)
     for part in (config, config.get("text_config") or {}):
         layers = part.get("num_hidden_layers")
         if isinstance(layers, int) and layers > 6:
@@ -37,15 +39,18 @@ def default_config(kind: str) -> dict[str, object]:
 
 def attempt(kind: str, file: Path) -> str:
     try:
-        file.write_text(json.dumps(default_config(kind)))
+        default = json.loads(CONFIG_MAPPING[kind]().to_json_string())
     except Exception as error:
         return f"has no default config: {error!r:.100}"
-    try:
-        job = ConfigJob.read(str(file), "bf16", None, "adamw", 1, None, False, None, False)
-        job.trace(Settings.parse("h100", None, "", 2, "balanced"), 2, 128)
-    except memplan.MemplanError as error:
-        return f"refused: {str(error).splitlines()[0]:.200}"
-    return "runs"
+    for config, dtype in ((cut_down(default), "bf16"), (default, "fp32")):
+        file.write_text(json.dumps(config))
+        try:
+            job = ConfigJob.read(str(file), dtype, None, "adamw", 1, None, False, None, False)
+            job.trace(Settings.parse("h100", None, "", 2, "balanced"), 2, 128)
+            return "runs"
+        except memplan.MemplanError as error:
+            problem = str(error).splitlines()[0]
+    return f"refused: {problem:.200}"
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 
 from memplan import _core
 
@@ -41,8 +42,5 @@ class Estimates:
 
     @functools.cached_property
     def ops(self) -> list[OpEstimate]:
-        sites = [self._trace.site(site) for site, _ in self._ops]
-        return [
-            OpEstimate(*(*row, site["op"], site["module"], site["phase"]))
-            for (_, row), site in zip(self._ops, sites, strict=True)
-        ]
+        rows = [(*row, *map(self._trace.site(site).get, ("op", "module", "phase"))) for site, row in self._ops]
+        return list(itertools.starmap(OpEstimate, rows))

@@ -12,7 +12,7 @@ from memplan._files import printable, read_json
 from memplan._settings import Settings
 from memplan._trace_script import Traced
 from memplan._warm_worker import trace_warm
-from memplan.errors import BadInput, Unsupported
+from memplan.errors import BadInput, ScriptFailed, Unsupported
 
 Fields = dict[str, Any]
 _MAX_CONFIG_BYTES = 16 << 20
@@ -172,7 +172,10 @@ class ConfigJob:
     def run(self, settings: Settings, **details: Any) -> Traced:
         kind = re.sub(r"\W", "_", self.config["model_type"])
         modules = [f"transformers.models.{kind}.modeling_{kind}", *(["peft"] if self.adapter else [])]
-        traced = trace_warm(settings, modules=modules + details.pop("modules", []), quiet=True, **details)
+        try:
+            traced = trace_warm(settings, modules=modules + details.pop("modules", []), quiet=True, **details)
+        except ScriptFailed as error:
+            raise ScriptFailed(str(error).replace("the script", f"this {kind} config's model", 1)) from None
         own = [note for note in traced.trace.assumptions if not note.startswith("The script was stopped")]
         traced.trace.assumptions = [*self.assumptions, *own]
         return traced

@@ -78,7 +78,8 @@ class Profile:
         self._oom_trace = None if oom_trace is None else Path(oom_trace)
         self._undo: list[Callable[[], None]] = []
         self._recording: Recording | None = None
-        self._rehearsal: tuple[int, Rehearsal] | None = None
+        self._rehearsal: Rehearsal | None = None
+        self._largest_input = -1
         self._callback_error: Exception | None = None
         self.step_num = 0
 
@@ -156,10 +157,10 @@ class Profile:
         return result
 
     def _call_model(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if torch.is_grad_enabled() and (size := size_of(args, kwargs)) > (self._rehearsal or [-1])[0]:
+        if torch.is_grad_enabled() and (size := size_of(args, kwargs)) > self._largest_input:
             kind = self._device.type
             autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-            self._rehearsal = size, Rehearsal.of("__call__", args, kwargs, autocast)
+            self._largest_input, self._rehearsal = size, Rehearsal.of("__call__", args, kwargs, autocast)
         return call(*args, **kwargs)
 
     def step(self) -> None:
@@ -188,10 +189,10 @@ class Profile:
         """Of the latest recording."""
         return self._current().report()
 
-    def _job(self, step: Callable[..., object] | None) -> tuple[Any, ...]:
-        if step is None and self._rehearsal is None:
+    def _job(self, step: Callable[..., object] | None) -> tuple[nn.Module, Optimizer | None, Callable[..., object]]:
+        if not (chosen := step or self._rehearsal):
             raise BadInput("the model was not called while it was recorded: pass a step, as memplan.trace takes it")
-        return self._model, self._optimizer, step or (self._rehearsal or [0, None])[1]
+        return self._model, self._optimizer, chosen
 
     def compare(self, step: Callable[..., object] | None = None) -> dict[str, dict[str, int]]:
         """Each peak as `measured`, and as `predicted` by a trace of `step`.
@@ -206,10 +207,9 @@ class Profile:
 
     def plan(self, step: Callable[..., object] | None = None, **options: Any) -> Plan:
         """As `memplan.plan`, with the default step of `compare`."""
+        options = {"gpu": self._gpu or gpu_name(self._device), "steps": 3} | options
         with unwrapped(self._model):
-            return _trace_step.plan(
-                *self._job(step), **{"gpu": self._gpu or gpu_name(self._device), "steps": 3} | options
-            )
+            return _trace_step.plan(*self._job(step), **options)
 
     def _explain(self, error: BaseException) -> None:
         try:

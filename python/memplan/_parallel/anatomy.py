@@ -110,7 +110,7 @@ def dissect(
     rest = {
         p for module in paths if module not in inside and module not in embeddings for p in module.parameters(False)
     }
-    head = structure.output_projection_of(model)
+    head: Any = structure.output_projection_of(model)
     head = head if head in last else None
     styles = read_tensor_plan(model, [paths[layer] for layer in layers], tensor_plan)
     obstacle = watch.obstacle(loss) or (None if len(layers) == len(counts) else "its layers share weights")
@@ -137,7 +137,7 @@ def dissect(
         "embedding": _bytes_of(embedded),
         "rest": _bytes_of(rest),
         "tied": _bytes_of(embedded & rest)[0],
-        "head": head and [*_bytes_of(head.parameters()), head.out_features, head.in_features],
+        "head": None if head is None else [*_bytes_of(head.parameters()), *head.weight.shape],
         "trained_elements": sum(p.numel() for p in model.parameters() if p.requires_grad),
         "elements": sum(p.numel() for p in model.parameters()),
     }

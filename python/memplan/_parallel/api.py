@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -14,7 +13,7 @@ from memplan._model_config import check_optimizer, parse_count, parse_dtype
 from memplan._parallel.layout import Layouts
 from memplan._parallel.request import Request
 from memplan._parallel.search import Search
-from memplan._parallel.stage import token_loss
+from memplan._parallel.stage import Task, token_loss
 from memplan._settings import Settings
 from memplan._trace_script import Traced
 from memplan._transfer import pack
@@ -68,7 +67,7 @@ def parallel(
         if example
         else [torch.ones(1, parse_count(seq or 0, "seq"), dtype=torch.long)] * 2
     )
-    payload, own = pack(model, None, functools.partial(loss or token_loss, *row))
+    payload, own = pack(model, None, Task(loss or token_loss, tuple(row)))
 
     def run(modules: list[str], **details: Any) -> Traced:
         details |= {"optimizer": optimizer, "tensor_plan": tensor_plan and dict(tensor_plan), "quiet": True}

@@ -97,7 +97,8 @@ class Survey:
         whole, layers = self._at(None, rows, chunked), [self._at(path, rows, chunked) for path in self._styles]
         forward = whole.forward_seconds - sum(each.forward_seconds for each in layers)
         part = Part(
-            *self.facts["rest"],
+            weights=self.facts["rest"][0],
+            gradients=self.facts["rest"][1],
             saved=max(0, whole.saved_bytes - sum(each.saved_bytes for each in layers)),
             temporary=whole.temporary_bytes + whole.workspace_bytes,
             forward_seconds=forward,

@@ -75,7 +75,7 @@ class ShardedModel:
             chunk_loss(model.get_submodule(anatomy["head"]))
         if self._uses_fsdp:
             users = collections.Counter(p for _, p in model.named_parameters(remove_duplicate=False))
-            embeddings = [model.get_submodule(path) for path in anatomy["embeddings"]]
+            embeddings: list[Any] = [model.get_submodule(path) for path in anatomy["embeddings"]]
             options: Fields = {
                 "mesh": self._mesh[("dp", "shard")] if layout["dp"] > 1 else self._mesh["shard"],
                 "offload_policy": CPUOffloadPolicy(self.device.type != "cpu")
@@ -164,4 +164,4 @@ class ShardedModel:
         for name in ("pp", "dp", "shard"):
             if self._layout[name] > 1:
                 dist.all_reduce(total, group=self._mesh.get_group(name))
-        return total / self.data_size
+        return total.div_(self.data_size)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
@@ -29,6 +30,17 @@ def token_loss(model: nn.Module, tokens: torch.Tensor, labels: torch.Tensor) -> 
     caches = getattr(getattr(model, "config", None), "use_cache", False)
     loss: torch.Tensor = model(input_ids=tokens, labels=labels, **({"use_cache": False} if caches else {})).loss
     return loss
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """A loss, and one row of its inputs."""
+
+    loss: Loss
+    row: tuple[torch.Tensor, ...]
+
+    def __call__(self, model: nn.Module) -> torch.Tensor:
+        return self.loss(model, *self.row)
 
 
 def chunk_loss(head: nn.Module, on_use: Callable[[bool], None] = lambda _: None) -> Callable[[], None]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import html
 import json
+import os
 from collections.abc import Mapping
 from importlib import resources
 from pathlib import Path
@@ -28,6 +29,7 @@ def _data(title: str, run: Run) -> dict[str, Any]:
         for each in sorted(segments, key=lambda each: -each["bytes"])[:_SEGMENTS_SHOWN]
     ]
     blocks = base64.b64encode(told["blocks"]).decode()
+    told["texts"] = [text.removeprefix(os.getcwd() + os.sep) for text in told["texts"]]
     return told | {
         "title": title,
         "limit": run.limit,

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import importlib
 import inspect
+import json
+import tempfile
 from typing import Any
 
 import torch
@@ -25,7 +27,11 @@ def _library(name: str) -> Any:
 def _configure(transformers: Any, job: dict[str, Any]) -> Any:
     kind = job["config"]["model_type"]
     if kind in transformers.CONFIG_MAPPING:
-        config = transformers.CONFIG_MAPPING[kind].from_dict(job["config"])
+        # Only from a file does transformers decode its own spelling of infinity.
+        with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
+            json.dump(job["config"], file)
+            file.flush()
+            config = transformers.CONFIG_MAPPING[kind].from_json_file(file.name)
     elif job["remote_code"]:
         config = transformers.AutoConfig.from_pretrained(job["folder"], trust_remote_code=True)
     else:
@@ -34,6 +40,11 @@ def _configure(transformers: Any, job: dict[str, Any]) -> Any:
         )
     for part in (config, config.get_text_config()):
         part.use_cache = False
+    # A tokenizer often supplies these, and their values take no memory.
+    for name in ("decoder_start_token_id", "pad_token_id"):
+        needed = config.is_encoder_decoder or "Classification" in "".join(config.architectures or ())
+        if needed and getattr(config, name, None) is None:
+            setattr(config, name, 0)
     return config
 
 
@@ -62,7 +73,7 @@ def build_model(job: dict[str, Any], length: int) -> Any:
     transformers = _library("transformers")
     config = _configure(transformers, job)
     with torch.device("cuda"):
-        model = _build(transformers, config, job)
+        model = _build(transformers, config, job).cuda()
     kind, text = type(model).__name__, config.get_text_config()
     if not {"input_ids", "labels"} <= inspect.signature(model.forward).parameters.keys():
         raise Unsupported(f"{kind} does not train on tokens alone: write a training script, and use `memplan trace`")

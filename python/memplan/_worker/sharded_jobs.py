@@ -40,8 +40,7 @@ def _load(job: Job, details: Fields) -> _Program:
         return _Program(model, token_loss, draw_batch(model, 1, details["length"]), make_optimizer)
     parcel = pickle.loads(job.payload.read_bytes())
     parcel.switches.apply()
-    # The step is the loss, with the example row bound to it.
-    return _Program(parcel.model.train(), parcel.step.func, parcel.step.args, make_optimizer)
+    return _Program(parcel.model.train(), parcel.step.loss, parcel.step.row, make_optimizer)
 
 
 def _survey(session: Session, program: _Program, details: Fields) -> None:

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import _create_work_from_future
 
 from memplan import _tracer
 from memplan._worker.peers import Peers
@@ -23,7 +22,7 @@ def _done(tensors: Iterable[torch.Tensor] = ()) -> Any:
     """A finished Work, which keeps these alive as NCCL's does."""
     future: torch.futures.Future[Tensors] = torch.futures.Future()
     future.set_result(list(tensors))
-    return _create_work_from_future(future).boxed()
+    return torch._C._distributed_c10d._create_work_from_future(future).boxed()  # type: ignore[attr-defined]
 
 
 def _fill(target: torch.Tensor, source: torch.Tensor) -> None:
@@ -48,7 +47,9 @@ class Collectives:
             "reduce_": self._reduce,
             "broadcast_": self._broadcast,
             "allgather_": lambda lists, *rest: (lists, self._gather_lists(lists, *rest)),
-            "allgather_coalesced_": lambda lists, *rest: self._gather_lists(list(zip(*lists, strict=True)), *rest),
+            "allgather_coalesced_": lambda lists, *rest: self._gather_lists(
+                list(map(list, zip(*lists, strict=True))), *rest
+            ),
             "_allgather_base_": lambda out, own, *rest: (out, self._gather([out], [own], *rest)),
             "allgather_into_tensor_coalesced_": self._gather,
             "gather_": lambda lists, own, *rest: self._gather(

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import HashStore, Store
 from torch.distributed import distributed_c10d
 
 from memplan import _tracer
@@ -46,11 +47,11 @@ def become_rank(rank: int, world_size: int, node_size: int) -> None:
     replace(torch.multiprocessing, spawn=spawn)
 
 
-def _rendezvous(url: str, rank: int = -1, world_size: int = -1, **_: Any) -> Iterator[tuple[dist.Store, int, int]]:
+def _rendezvous(url: str, rank: int = -1, world_size: int = -1, **_: Any) -> Iterator[tuple[Store, int, int]]:
     if min(rank, world_size) < 0 and not {"RANK", "WORLD_SIZE"} <= os.environ.keys():
         _tracer.refuse("it is written for torchrun: say how many ranks it has with --world-size")
     rank = int(os.environ["RANK"]) if rank < 0 else rank
-    yield dist.HashStore(), rank, int(os.environ["WORLD_SIZE"]) if world_size < 0 else world_size
+    yield HashStore(), rank, int(os.environ["WORLD_SIZE"]) if world_size < 0 else world_size
 
 
 def _is_nccl(group: dist.ProcessGroup) -> bool:
@@ -68,7 +69,7 @@ def _label_gathered_weights(fsdp: Any) -> None:
 def install(peers: Peers) -> Collectives:
     collectives = Collectives(peers, _is_nccl)
     replace(distributed_c10d, rendezvous=_rendezvous)
-    replace(dist, is_nccl_available=lambda: True, TCPStore=lambda *_, **__: dist.HashStore())
+    replace(dist, is_nccl_available=lambda: True, TCPStore=lambda *_, **__: HashStore())
     after_import("torch.distributed.fsdp._fully_shard._fsdp_param", _label_gathered_weights)
 
     @wrap(distributed_c10d, "_new_process_group_helper")
