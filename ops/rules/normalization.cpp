@@ -225,9 +225,39 @@ void cudnn_batch_norm_backward(Sketch& s) {
   s.scratch(cudnn_tiles(input, 96, 512, 1056));
 }
 
+// SyncBatchNorm's kernels, which have no shape functions. Their scratch is at most a few sums for
+// each channel and block of threads.
+TensorSpec channel_sums(const TensorSpec& input) {
+  return TensorSpec::contiguous(accumulator(input.dtype), {input.size(1)});
+}
+
+void sync_statistics(Sketch& s) {
+  const TensorSpec sums = s.output(0, channel_sums(s.tensor(0)));
+  s.output(1, channel_sums(s.tensor(0)));
+  s.estimate(0, 1024 * sums.bytes()).reset();
+}
+
+template <std::size_t input>
+void sync_elements(Sketch& s) {
+  s.output(0, s.tensor(input).like());
+}
+
+void sync_backward_sums(Sketch& s) {
+  const TensorSpec sums = channel_sums(s.tensor(1));
+  for (const std::size_t index : {0U, 1U}) s.output_if(s.argument(5).flag(), index, sums);
+  for (const std::size_t index : {2U, 3U})
+    s.output_if(s.argument(4 + index).flag(), index, sums.like(s.tensor(4).dtype));
+  s.estimate(0, 1024 * sums.bytes()).reset();
+}
+
 }  // namespace
 
 void add_normalization(Table& table) {
+  add(table, {"batch_norm_stats", "batch_norm_gather_stats", "batch_norm_gather_stats_with_counts"},
+      sync_statistics);
+  add(table, {"batch_norm_elemt"}, sync_elements<0>);
+  add(table, {"batch_norm_backward_reduce"}, sync_backward_sums);
+  add(table, {"batch_norm_backward_elemt"}, sync_elements<1>);
   add(table, {"_fused_rms_norm"}, rms_norm);
   add(table, {"_fused_rms_norm_backward"}, row_norm_backward<4, 1>);
   add(table, {"native_layer_norm"}, layer_norm);

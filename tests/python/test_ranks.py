@@ -60,6 +60,32 @@ def test_fsdp_holds_a_share_and_may_start_on_the_meta_device(trace):
     assert report["breakdown"]["parameters"] >= 17 << 20
 
 
+def test_sync_batch_norm_a_sharded_optimizer_and_a_comm_hook(trace):
+    source = """
+        from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+        model = nn.Sequential(nn.Conv2d(3, 64, 3), nn.SyncBatchNorm(64)).cuda()
+        ddp = nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
+        ddp.register_comm_hook(None, bf16_compress_hook)
+        optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam)
+        for _ in range(20):
+            ddp(torch.ones(8, 3, 32, 32, device="cuda")).sum().backward()
+            assert model[1].weight.grad.shape == (64,)
+            optimizer.step()
+    """
+    assert trace(START + source, "--world-size", 2, "--steps", 3).report["steps"] == 3
+
+
+def test_a_distributed_checkpoint_leaves_nothing(trace):
+    source = """
+        import torch.distributed.checkpoint as dcp
+        from torch.distributed.fsdp import fully_shard
+        dcp.save(fully_shard(nn.Linear(1024, 1024)).state_dict(), checkpoint_id="saved")
+    """
+    trace(START + source, "--world-size", 2)
+    assert not list(Path().iterdir())
+
+
 def test_offloaded_state_takes_no_real_memory(trace):
     source = """
         import resource

@@ -128,7 +128,9 @@ def dissect(
     }
     if hidden is not None and len(hidden) != 1:
         obstacle = "its hidden state does not have the rows of the batch first"
-    weights = {path: _bytes_of(model.get_submodule(path).parameters()) for path in (*anatomy["layers"], *styles)}
+    weights = {
+        path: _bytes_of(model.get_submodule(path).parameters()) for path in (*map(paths.__getitem__, layers), *styles)
+    }
     facts = {
         "pipeline_obstacle": obstacle,
         "divisors": divisors_needed(model, styles),

@@ -66,10 +66,19 @@ def _label_gathered_weights(fsdp: Any) -> None:
         label("parameters", [(tensor, "gathered by FSDP")])
 
 
+def _accept_partial_checkpoints(planner: Any) -> None:
+    """The other ranks seem to hold this one's shards, so together they do not cover a tensor."""
+
+    @wrap(planner, "_validate_global_plan")
+    def _(validate: Function, _plans: Any, metadata: Any) -> Any:
+        return validate([], type(metadata)({}))
+
+
 def install(peers: Peers) -> Collectives:
     collectives = Collectives(peers, _is_nccl)
     replace(distributed_c10d, rendezvous=_rendezvous)
     replace(dist, is_nccl_available=lambda: True, TCPStore=lambda *_, **__: HashStore())
+    after_import("torch.distributed.checkpoint.default_planner", _accept_partial_checkpoints)
     after_import("torch.distributed.fsdp._fully_shard._fsdp_param", _label_gathered_weights)
 
     @wrap(distributed_c10d, "_new_process_group_helper")
