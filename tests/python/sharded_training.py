@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 
 ROWS, LENGTH, VOCABULARY = 8, 16, 256
 
@@ -26,6 +27,12 @@ def build(kind):
         return nn.Sequential(nn.Embedding(VOCABULARY, 32), *(Block() for _ in range(4)), nn.Linear(32, VOCABULARY))
     import transformers
 
+    if kind == "bert":
+        sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
+        config = transformers.BertConfig(
+            vocab_size=VOCABULARY, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0, **sizes
+        )
+        return transformers.BertForMaskedLM(config)
     sizes = {
         "hidden_size": 32,
         "intermediate_size": 64,
@@ -44,8 +51,12 @@ def whole(tensor):
 
 
 def check(kind, layout):
-    alone, model = build(kind), build(kind)
-    sharded = layout.apply(model, device="cpu")
+    with torch.device("meta" if kind == "plain" else "cpu"):
+        model = build(kind)
+    alone, sharded = build(kind), layout.apply(model, device="cpu")
+    if kind == "plain":
+        weights = {name: alone.state_dict()[name] for name in model.state_dict()}
+        set_model_state_dict(model, weights, options=StateDictOptions(full_state_dict=True))
     optimizers = [
         torch.optim.SGD(each, lr=0.1, momentum=0.9) for each in (alone.parameters(), sharded.parameter_groups())
     ]
@@ -67,6 +78,8 @@ def check(kind, layout):
             )
         for optimizer in optimizers:
             optimizer.step()
+    for name, tensor in model.state_dict().items():
+        torch.testing.assert_close(whole(tensor), alone.state_dict()[name])
     names = [None] * dist.get_world_size()
     dist.all_gather_object(names, list(model.state_dict()))
     assert set().union(*names) == set(alone.state_dict())

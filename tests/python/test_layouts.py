@@ -40,6 +40,7 @@ def with_measures(fields):
     [
         ("plain", 2),
         pytest.param("untied", 2, marks=pytest.mark.libraries),
+        pytest.param("bert", 2, marks=pytest.mark.libraries),
         pytest.param("tied", 4, marks=pytest.mark.libraries),
     ],
 )
@@ -47,6 +48,7 @@ def test_applied_layouts_give_one_process_s_gradients(kind, processes):
     model, plan = sharded_training.build(kind), PLAIN_PLAN if kind == "plain" else None
     found = memplan.parallel(model, gpus=processes, batch=8, seq=16, gpu="h100", tensor_plan=plan)
     every = {each for each in itertools.product((1, 2, 4), repeat=4) if torch.tensor(each).prod() == processes}
+    every -= {(1, 1, 2, 1)} if kind == "bert" else set()
     assert {(each.dp, each.shard, each.tp, each.pp) for each in found} == every
     Path("layouts.json").write_text(json.dumps(with_measures(found.to_dict())))
     launch = [
@@ -67,7 +69,10 @@ def test_applied_layouts_give_one_process_s_gradients(kind, processes):
 class Skipping(nn.Module):
     def __init__(self):
         super().__init__()
-        self.first, self.blocks = nn.Linear(8, 32), nn.ModuleList(sharded_training.Block() for _ in range(2))
+        self.first, self.blocks = (
+            nn.Linear(8, 32).requires_grad_(False),
+            nn.ModuleList(sharded_training.Block() for _ in range(2)),
+        )
 
     def forward(self, x):
         x = start = self.first(x)
@@ -85,11 +90,26 @@ def test_a_skip_connection_rules_out_a_pipeline():
         "gpu": "h100",
     }
     with pytest.raises(
-        memplan.DoesNotFit, match=r"(?s)nearest that works is on 2 GPUs.*no pipeline can be made: its layers share"
+        memplan.DoesNotFit, match=r"(?s)nearest that works is on 2 GPUs.*no pipeline can be made: more than"
     ):
         memplan.parallel(Skipping(), pp=2, **asked)
     with pytest.raises(memplan.BadInput, match="use torchrun"):
         memplan.parallel(Skipping(), **asked)[0].apply(Skipping())
+
+
+class BareTie(Skipping):
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Embedding(256, 32)
+
+    def forward(self, tokens):
+        return self.blocks[1](self.blocks[0](self.first(tokens))) @ self.first.weight.T
+
+
+def test_a_weight_that_is_used_bare_is_sharded_with_the_rest():
+    found = memplan.parallel(BareTie(), gpus=2, batch=4, seq=8, gpu="h100")
+    assert [(each.confirmed, each.pp) for each in found] == [(True, 1)] * 2
+    assert "it shares weights" in repr(found)
 
 
 @pytest.fixture

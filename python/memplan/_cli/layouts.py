@@ -46,6 +46,7 @@ def parallel(
     gpu: options.Gpu = None,
     budget: options.Budget = None,
     allocator: Annotated[str | None, typer.Option(metavar="CONF", help="Default: expandable segments.")] = None,
+    steps: Annotated[str, typer.Option(metavar="N", help="How many steps to trace of a finalist.")] = "2",
     routing: options.Routing = "balanced",
     node_size: options.NodeSize = NODE_SIZE,
     node_link: Annotated[str | None, typer.Option(metavar="RATE", help="A GPU's, in its node: 360GB/s.")] = None,
@@ -62,7 +63,7 @@ def parallel(
 
     Example: memplan parallel --gpu h100 --gpus 64 --batch 256 --seq 4k config.json
     """
-    settings = Settings.parse(gpu, budget, allocator, 1, routing)
+    settings = Settings.parse(gpu, budget, allocator, steps, routing)
     world, length = World.parse(gpus, node_size, nccl_memory, settings.gpu.total_memory), parse_count(seq, "--seq")
     check_outputs(Path(config), json, html, write_accelerate, write_deepspeed)
     degrees = {"dp": dp, "shard": shard, "tp": tp, "pp": pp}

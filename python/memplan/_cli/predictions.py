@@ -15,7 +15,7 @@ from memplan._plan import Plan
 from memplan._settings import DEFAULT_STEPS, Settings
 from memplan._trace_ranks import trace_ranks
 from memplan._trace_script import trace_script
-from memplan._world import NODE_SIZE, World
+from memplan._world import NODE_SIZE, World, assume_nccl
 from memplan.errors import BadInput
 
 
@@ -48,10 +48,10 @@ def trace(
     fields = Plan.load(plan).to_dict() if plan else None
     settings = Settings.parse(gpu or (fields["gpu"] if fields else None), budget, allocator, steps, routing)
     outputs = Outputs(json, html, save_trace, save_snapshot, save_perfetto).checked(script)
+    world = World.parse(1 if world_size is None else world_size, node_size, nccl_memory, settings.gpu.total_memory)
     if world_size is not None:
         if plan or measure:
             raise BadInput("--plan and --measure are for one GPU: leave them out, or see `memplan parallel`")
-        world = World.parse(world_size, node_size, nccl_memory, settings.gpu.total_memory)
         report = trace_ranks(script, arguments or [], settings, world, rank or [], options.tell)
     elif rank:
         raise BadInput("--rank needs --world-size")
@@ -59,5 +59,7 @@ def trace(
         run = functools.partial(trace_script, script, arguments or [], settings, options.tell, fields)
         if measure:
             calibrate(run, settings.gpu, options.tell)
-        report = run().report(settings, fields)
+        # The script may have set up a process group by itself.
+        assume_nccl((traced := run()).trace, world)
+        report = traced.report(settings, fields)
     outputs.conclude(report)

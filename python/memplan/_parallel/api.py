@@ -57,7 +57,7 @@ def parallel(
         raise BadInput("give either seq, for a model of tokens, or an example batch")
     check_optimizer(optimizer)
     check_torch()
-    settings = Settings.parse(gpu, budget, allocator, 1, "balanced")
+    settings = Settings.parse(gpu, budget, allocator, 2, "balanced")
     world = World.parse(gpus, node_size, nccl_memory, settings.gpu.total_memory)
     degrees = {"dp": dp, "shard": shard, "tp": tp, "pp": pp}
     mixed = mixed_precision and parse_dtype(mixed_precision)

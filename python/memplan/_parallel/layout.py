@@ -37,7 +37,7 @@ _LAYOUT = dict.fromkeys((*DEGREES, "micro_batch", "micro_batches", "accumulation
 _STYLES = ("colwise", "colwise_gather_output", "rowwise", "rowwise_split_input", "replicated_with_grad_allreduce")
 _MODEL = {
     "signature": str,
-    **{name: [str] for name in ("layers", "embeddings", "last")},
+    **{name: [str] for name in ("layers", "embeddings", "last", "early", "late")},
     "head": (None, str),
     "tensor_plan": {str: _STYLES},
     "hidden": (None, {"shape": [SIZE], "dtype": ("float32", "float64", *_HALF)}),

@@ -85,7 +85,16 @@ class Stage(nn.Module):
             self._hollow(embedding, functools.partial(self._blank, embedding.embedding_dim, embedding.weight.dtype))
         for path in anatomy["last"] if index + 1 < len(stages) else ():
             self._hollow(self.model.get_submodule(path), self._leave)
+        for name in anatomy["early"] * (index > 0) + anatomy["late"] * (index + 1 < len(stages)):
+            self._disown(*name.rpartition(".")[::2])
         return layers[first:end]
+
+    def _disown(self, path: str, name: str) -> None:
+        """The forward pass may still read it, but it is another stage's to train and to save."""
+        module = self.model.get_submodule(path)
+        if (parameter := getattr(module, name)) is not None:
+            delattr(module, name)
+            module.register_buffer(name, parameter.detach(), persistent=False)
 
     @staticmethod
     def _hollow(module: nn.Module, forward: Callable[..., Any]) -> None:

@@ -74,7 +74,7 @@ def _survey(session: Session, program: _Program, details: Fields) -> None:
     session.findings = {"anatomy": anatomy, "facts": facts, "steps": steps}
 
 
-def _train_rank(session: Session, program: _Program, layout: Fields, anatomy: Fields) -> None:
+def _train_rank(session: Session, program: _Program, steps: int, layout: Fields, anatomy: Fields) -> None:
     # 1F1B and accumulation both repeat themselves, so a few rounds show the peak.
     few = {
         "micro_batches": min(layout["micro_batches"], layout["pp"] + 1),
@@ -94,7 +94,7 @@ def _train_rank(session: Session, program: _Program, layout: Fields, anatomy: Fi
     ]
     optimizer = program.make_optimizer(sharded.parameter_groups())
     whole = program.batch(layout["micro_batch"] * layout["micro_batches"] * layout["accumulation"])
-    for _ in range(2):
+    for _ in range(steps):
         sharded.step(*(tensor[: sharded.rows] for tensor in whole))
         optimizer.step()
     buffers.clear()
@@ -104,6 +104,7 @@ def run(session: Session, job: Job, details: Fields) -> None:
     session.training.limit = None
     program = _load(job, details)
     if "layout" in details["sharded"]:
-        _train_rank(session, program, **details["sharded"])
+        # Only the second step has the optimizer's state from its start.
+        _train_rank(session, program, max(2, job.request()[0].steps or 0), **details["sharded"])
     else:
         _survey(session, program, details)
