@@ -1,5 +1,7 @@
 #include "tracer/custom_ops.h"
 
+#include <algorithm>
+#include <array>
 #include <mutex>
 #include <vector>
 
@@ -24,15 +26,22 @@ Watch& watch() {
   return *instance;
 }
 
+// These are made of ATen calls, which are traced one by one, and of collectives, which the Python
+// package serves. Newer releases give FSDP kernels of its own too.
+bool is_transparent(std::string_view name) {
+  constexpr std::array kPrefixes{"aten::", "prims::", "_dtensor::", "c10d::", "_c10d_functional"};
+  constexpr std::array kOfFsdp{"fsdp::all_gather_copy_in", "fsdp::chunk_cat", "fsdp::copy_",
+                               "fsdp::record_grad_output_stream", "fsdp::split_with_sizes_copy"};
+  return std::ranges::any_of(kPrefixes,
+                             [&](const char* prefix) { return name.starts_with(prefix); }) ||
+         std::ranges::find(kOfFsdp, name) != kOfFsdp.end();
+}
+
 // The dispatcher is locked while it calls this, so the kernels are registered later.
 class Listener final : public c10::OpRegistrationListener {
  public:
   void onOperatorRegistered(const c10::OperatorHandle& op) override {
-    // These are made of ATen calls, which are traced one by one, and of collectives, which the
-    // Python package serves.
-    for (const char* prefix : {"aten::", "prims::", "fsdp::", "_dtensor::", "c10d", "_c10d"}) {
-      if (op.operator_name().name.starts_with(prefix)) return;
-    }
+    if (is_transparent(op.operator_name().name)) return;
     const std::scoped_lock lock(watch().mutex);
     watch().pending.push_back(op.operator_name());
   }

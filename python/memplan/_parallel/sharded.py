@@ -114,7 +114,7 @@ class ShardedModel:
         given = state if self._index else first[: layout["micro_batch"]].to("meta")
         made = state if self._index + 1 < layout["pp"] else torch.empty(1, device="meta", requires_grad=True)
         stage = PipelineStage(
-            self._stage, self._index, layout["pp"], self.device, given, made, self._mesh.get_group("pp")
+            self._stage, self._index, layout["pp"], self.device, given, made, group=self._mesh.get_group("pp")
         )
         return Schedule1F1B(stage, layout["micro_batches"], lambda loss, _: loss.sum(), scale_grads=False)
 
