@@ -16,6 +16,8 @@ from memplan.errors import BadInput, ScriptFailed, Unsupported
 
 Fields = dict[str, Any]
 _MAX_CONFIG_BYTES = 16 << 20
+_MOST_LAYERS = 4096
+_LAYER_COUNT = re.compile(r"(n|num|encoder|decoder)_(hidden_|encoder_|decoder_)?layers?")
 _HUB_NAME = re.compile(r"[\w][\w.-]*(/[\w.-]+)?")
 _DTYPES = {"float32": ("fp32", "f32", "float"), "bfloat16": ("bf16",), "float16": ("fp16", "f16", "half")}
 _POSITIONS = ("max_position_embeddings", "n_positions")
@@ -89,6 +91,10 @@ def _read(source: str) -> tuple[Path, Fields, Fields | None]:
         raise BadInput(f"{path} has no model_type, so it is not a transformers config")
     if config.get("quantization_config"):
         raise Unsupported(f"{path} is quantised, which is not modelled: use the config of the unquantised model")
+    for part in (config, *(value for value in config.values() if isinstance(value, dict))):
+        for key, value in part.items():
+            if _LAYER_COUNT.fullmatch(key) and isinstance(value, int | float) and value > _MOST_LAYERS:
+                raise BadInput(f"{path} has {value} for {key}, and the limit is {_MOST_LAYERS} layers")
     return path, config, adapter
 
 

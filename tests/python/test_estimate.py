@@ -54,8 +54,13 @@ def test_a_flag_beats_the_file_and_an_adapter_is_read(estimate):
     assert outcome.report["breakdown"]["optimizer_state"] == 2 * 2 * 4 * 2 * 8 * 2048
 
 
+def test_infinity_as_transformers_saves_it(estimate):
+    config = {"model_type": "mamba2", "num_hidden_layers": 1, "time_step_limit": [0.0, {"__float__": "Infinity"}]}
+    assert estimate(config, "--batch", 1, "--seq", 32).assumes("Mamba2ForCausalLM")
+
+
 def test_an_encoder_decoder_in_mixed_precision(estimate):
-    config = {"model_type": "t5", "decoder_start_token_id": 0}
+    config = {"model_type": "t5"}
     assert estimate(config, "--batch", 2, "--seq", 32, "--mixed-precision", "fp16", "--accumulation", 2).assumes(
         "T5ForConditionalGeneration"
     )
@@ -68,6 +73,8 @@ def test_an_encoder_decoder_in_mixed_precision(estimate):
         (LLAMA, ("--seq", "0"), "above 0"),
         (LLAMA | {"quantization_config": {"bits": 4}}, ("--seq", 8), "quantised"),
         ({"model_type": "novel"}, ("--seq", 8), "--trust-remote-code"),
+        (LLAMA | {"hidden_size": "4096"}, ("--seq", 8), "rejects this llama config"),
+        (LLAMA | {"num_hidden_layers": 10**9}, ("--seq", 8), "4096 layers"),
         ([], ("--seq", 8), "JSON object"),
     ],
 )

@@ -97,6 +97,15 @@ def test_a_skip_connection_rules_out_a_pipeline():
         memplan.parallel(Skipping(), **asked)[0].apply(Skipping())
 
 
+def test_a_modelled_peak_is_a_little_above_the_traced_one():
+    with torch.device("meta"):
+        model = nn.Sequential(nn.Embedding(256, 32), *(sharded_training.Block() for _ in range(24)), nn.Linear(32, 256))
+    asked = {"gpus": 4, "batch": 4, "seq": 1 << 18, "gpu": "h100"}
+    modelled = next(each for each in memplan.parallel(model, **asked) if not each.confirmed)
+    traced = memplan.parallel(model, dp=modelled.dp, shard=modelled.shard, pp=modelled.pp, **asked)[0]
+    assert 1 <= modelled.peak_reserved / traced.peak_reserved < 1.2
+
+
 class BareTie(Skipping):
     def __init__(self):
         super().__init__()

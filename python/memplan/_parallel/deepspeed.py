@@ -179,4 +179,5 @@ def model_deepspeed(settings: DeepSpeedSettings, search: Search, request: Reques
     if peak > limit * (1 + _DOUBT):
         reason = f"it needs about {format_size(peak)}, and may reserve {format_size(limit)}"
         return search.result([], [layout | {"reason": reason}], None, notes)
-    return search.result([layout], [], None, notes, "too_close" if peak > limit * (1 - _DOUBT) else "fits")
+    found = search.result([layout], [], None, notes, "too_close" if peak > limit * (1 - _DOUBT) else "fits")
+    return Layouts(found.to_dict() | {"out_of_memory": peak > limit})

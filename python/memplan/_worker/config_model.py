@@ -31,7 +31,10 @@ def _configure(transformers: Any, job: dict[str, Any]) -> Any:
         with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
             json.dump(job["config"], file)
             file.flush()
-            config = transformers.CONFIG_MAPPING[kind].from_json_file(file.name)
+            try:
+                config = transformers.CONFIG_MAPPING[kind].from_json_file(file.name)
+            except Exception as error:
+                raise BadInput(f"transformers rejects this {kind} config: {' '.join(str(error).split())}") from None
     elif job["remote_code"]:
         config = transformers.AutoConfig.from_pretrained(job["folder"], trust_remote_code=True)
     else:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from memplan import _tracer
 from memplan._job import Job
 from memplan._parallel.anatomy import dissect
 from memplan._parallel.sharded import ShardedModel
@@ -53,6 +54,8 @@ def _survey(session: Session, program: _Program, details: Fields) -> None:
         return stage(batch[0], **numbered(batch)).sum()  # type: ignore[no-any-return]
 
     anatomy, facts = dissect(model, lambda: loss_of(1), details.get("tensor_plan"))
+    # That pass is a step of its own, or its activations would count as the next one's temporaries.
+    _tracer.end_step()
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = program.make_optimizer(trained)
 
@@ -61,7 +64,7 @@ def _survey(session: Session, program: _Program, details: Fields) -> None:
             loss_of(rows).backward()
             optimizer.step()
             optimizer.zero_grad()
-        return [session.training.steps - 1, session.training.steps]
+        return [session.training.steps, session.training.steps + 1]
 
     steps = train()
     if anatomy["head"]:
