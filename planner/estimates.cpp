@@ -73,8 +73,12 @@ class Ledger {
     const Allocation& allocation = trace_.allocations[event.allocation];
     if (maker == makers_.end() || allocation.pinned) return;
     const Bytes change = event.kind == EventKind::kAlloc ? allocation.bytes : -allocation.bytes;
+    // What is recomputed was not held.
+    const bool is_recomputed = categories_[event.allocation] == Category::kActivation &&
+                               trace_.sites[allocation.site].phase == Phase::kRecompute;
+    const Category category = is_recomputed ? Category::kTemporary : categories_[event.allocation];
     charge(maker->second, allocation.site,
-           [&](Account& account) { account.hold(categories_[event.allocation], change); });
+           [&](Account& account) { account.hold(category, change); });
   }
 
   [[nodiscard]] Estimates close() const {

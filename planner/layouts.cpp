@@ -14,8 +14,14 @@ using Stages = std::vector<StagePlan>;
 
 class Cutter {
  public:
-  Cutter(const StageModel& model, std::int64_t layers, std::int64_t stages, bool is_portable)
-      : model_(model), layers_(layers), stages_(stages), is_portable_(is_portable) {}
+  Cutter(const StageModel& model, const Variant& variant, std::int64_t stages, bool is_portable)
+      : model_(model),
+        layers_(std::ssize(variant.layers)),
+        stages_(stages),
+        is_portable_(is_portable),
+        can_lighten_(!is_portable && std::ranges::all_of(variant.layers, [](const Part& layer) {
+          return layer.light_saving > 0;
+        })) {}
 
   // Within the limit, with the slowest stage as quick as can be.
   [[nodiscard]] std::optional<Stages> fastest(double limit) const {
@@ -33,17 +39,21 @@ class Cutter {
   }
 
  private:
-  // The fewest measures that fit, or else the leanest. Inputs are offloaded once all is recomputed.
+  // The fewest measures that fit, or else the leanest. One by one the layers are lightened, then
+  // recomputed whole, and then their inputs are offloaded.
   [[nodiscard]] StagePlan cheapest(std::int64_t stage, std::int64_t first, std::int64_t end,
                                    double limit) const {
     const std::int64_t count = end - first;
+    const std::int64_t rung = can_lighten_ ? count : 0;
     const auto with = [&](std::int64_t measures) {
-      return model_.price(stage, {first, end, std::min(measures, count),
-                                  std::max<std::int64_t>(0, measures - count)});
+      const std::int64_t recomputed = std::clamp<std::int64_t>(measures - rung, 0, count);
+      return model_.price(
+          stage, {first, end, recomputed, std::max<std::int64_t>(0, measures - rung - count),
+                  std::max<std::int64_t>(0, std::min(measures, rung) - recomputed)});
     };
     const StagePlan plain = with(0);
     if (plain.peak <= limit || count == 0) return plain;
-    const std::int64_t most = is_portable_ ? count : 2 * count;
+    const std::int64_t most = is_portable_ ? count : rung + 2 * count;
     const auto amounts = std::views::iota(is_portable_ ? count : 1, most);
     const auto fitting = std::ranges::partition_point(
         amounts, [&](std::int64_t measures) { return with(measures).peak > limit; });
@@ -93,6 +103,7 @@ class Cutter {
   std::int64_t layers_;
   std::int64_t stages_;
   bool is_portable_;
+  bool can_lighten_;
 };
 
 Layout assemble(std::size_t variant, Schedule schedule, Stages stages) {
@@ -133,7 +144,7 @@ std::optional<Layout> best_layout(const Workload& workload, Degrees degrees, dou
         degrees.pp > std::max<std::int64_t>(1, layers))
       continue;
     StageModel model(variant, workload.optimizer, workload.cluster, degrees);
-    const Cutter cutter(model, layers, degrees.pp, workload.is_portable);
+    const Cutter cutter(model, variant, degrees.pp, workload.is_portable);
     for (const Schedule& schedule : schedules(workload.batch / rows, degrees.pp)) {
       model.set_schedule(schedule);
       if (auto stages = cutter.fastest(limit)) {

@@ -25,7 +25,8 @@ Part combine(const Part& a, const Part& b, const Combine& with) {
   Part result;
   for (const auto field :
        {&Part::weights, &Part::gradients, &Part::saved, &Part::temporary, &Part::forward_seconds,
-        &Part::backward_seconds, &Part::forward_reductions, &Part::backward_reductions}) {
+        &Part::backward_seconds, &Part::forward_reductions, &Part::backward_reductions,
+        &Part::light_saving, &Part::light_seconds}) {
     result.*field = with(a.*field, b.*field);
   }
   return result;
@@ -45,6 +46,7 @@ struct StageModel::Holding {
   Part head;
   Part all;
   Part recomputed;
+  Part lightened;
 };
 
 StageModel::StageModel(const Variant& variant, const OptimizerCost& optimizer,
@@ -74,11 +76,11 @@ double StageModel::peak(std::int64_t stage, const StagePlan& plan, const Holding
   const double resident = held.all.weights * share + gradients * optimizer_.state +
                           neighbours * (real(schedule_.micro_batches) + 1) * variant_.hidden;
   const double activations =
-      in_flight * (held.all.saved - held.recomputed.saved +
+      in_flight * (held.all.saved - held.recomputed.saved - held.lightened.light_saving +
                    real(plan.recomputed - plan.offloaded + 1) * variant_.hidden);
   const double at_loss = activations + kLogitHoles * held.head.temporary;
   const double in_layer = activations - held.head.saved + largest_.temporary +
-                          (plan.recomputed > 0 ? largest_.saved : 0);
+                          (plan.recomputed + plan.lightened > 0 ? largest_.saved : 0);
   const double update = gradients * optimizer_.temporary;
   const double at_ends = std::max(held.head.gradients, held.embedding.gradients);
 
@@ -123,7 +125,10 @@ void StageModel::time(StagePlan& plan, const Holding& held) const {
   const double reduction = 2 * cluster_.pass(variant_.hidden, tp, 1);
   double forward = held.all.forward_seconds + held.all.forward_reductions * reduction;
   double backward = held.all.backward_seconds + held.recomputed.forward_seconds +
-                    (held.all.backward_reductions + held.recomputed.forward_reductions) * reduction;
+                    held.lightened.light_seconds +
+                    (held.all.backward_reductions + held.recomputed.forward_reductions +
+                     held.lightened.forward_reductions) *
+                        reduction;
   const double gradients = held.all.gradients / real(shard);
   const double replicate = 2 * cluster_.pass(gradients, dp, shard * tp);
   const double host_share = real(std::min(cluster_.node_size, dp * shard * tp * pp));
@@ -161,7 +166,9 @@ StagePlan StageModel::price(std::int64_t stage, StagePlan plan) const {
   Holding held{.embedding = stage == 0 ? variant_.embedding : Part(),
                .head = stage + 1 == degrees_.pp ? variant_.head : Part(),
                .all = {},
-               .recomputed = sum(plan.first, plan.first + plan.recomputed)};
+               .recomputed = sum(plan.first, plan.first + plan.recomputed),
+               .lightened = sum(plan.first + plan.recomputed,
+                                plan.first + plan.recomputed + plan.lightened)};
   if (degrees_.pp == 1 && variant_.tied > 0) {
     held.embedding.weights -= variant_.tied;
     held.embedding.gradients = std::max(0.0, held.embedding.gradients - variant_.tied);

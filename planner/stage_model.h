@@ -19,6 +19,9 @@ struct Part {
   // All-reduces of one hidden state among the tensor-parallel ranks.
   double forward_reductions = 0;
   double backward_reductions = 0;
+  // If it keeps only the results of products and attention: what it sheds, and what that costs.
+  double light_saving = 0;
+  double light_seconds = 0;
 };
 
 // A model under one tensor degree, one size of micro-batch and one way to compute the loss.
@@ -51,6 +54,7 @@ struct StagePlan {
   std::int64_t end = 0;
   std::int64_t recomputed = 0;  // from the first on
   std::int64_t offloaded = 0;   // of those, the layers whose input waits on the host
+  std::int64_t lightened = 0;   // the layers after the recomputed ones
   double peak = 0;              // reserved, with expandable segments
   double host = 0;
   double seconds = 0;       // for each micro-batch
@@ -65,7 +69,7 @@ class StageModel {
              Degrees degrees);
 
   void set_schedule(Schedule schedule) { schedule_ = schedule; }
-  // Fills in the plan's memory and time from its first four fields.
+  // Fills in the plan's memory and time from its first five fields.
   [[nodiscard]] StagePlan price(std::int64_t stage, StagePlan plan) const;
 
  private:

@@ -98,6 +98,9 @@ class LiveLog::State final : public profiler::ProfilerStateBase {
     if (--depth == 0) pending.clear();
   }
 
+  // It may own the owner of this log.
+  void forget_listener() { listener_ = nullptr; }
+
   std::mutex mutex;
   Trace trace;
   std::unordered_map<Address, AllocationId> live;
@@ -168,7 +171,10 @@ LiveLog::LiveLog(c10::Device device, std::span<const std::pair<Address, Bytes>> 
 
 LiveLog::~LiveLog() = default;
 
-void LiveLog::stop() { hooks_.reset(); }
+void LiveLog::stop() {
+  hooks_.reset();
+  state_->forget_listener();
+}
 
 void LiveLog::label(Address address, Category category, const std::string& name) {
   const TextId text = recorder().intern(name);

@@ -12,7 +12,7 @@ using namespace planner;
 Part read_part(const py::handle& row) {
   Part p;
   unpack(row, p.weights, p.gradients, p.saved, p.temporary, p.forward_seconds, p.backward_seconds,
-         p.forward_reductions, p.backward_reductions);
+         p.forward_reductions, p.backward_reductions, p.light_saving, p.light_seconds);
   return p;
 }
 
@@ -45,7 +45,7 @@ py::object describe_best(const Workload& workload, const std::array<std::int64_t
   py::list stages;
   for (const StagePlan& s : layout->stages) {
     stages.append(py::dict("layers"_a = s.end - s.first, "recomputed"_a = s.recomputed,
-                           "offloaded"_a = s.offloaded,
+                           "offloaded"_a = s.offloaded, "lightened"_a = s.lightened,
                            "peak_reserved"_a = py::int_(py::float_(s.peak)),
                            "host_bytes"_a = py::int_(py::float_(s.host))));
   }

@@ -14,7 +14,7 @@ Workload random_workload(std::mt19937_64& random, std::size_t layers) {
   };
   const auto part = [&] {
     const double weights = draw(1e9);
-    return Part{weights, weights, draw(2e9), draw(3e8), draw(4e-3), draw(8e-3)};
+    return Part{weights, weights, draw(2e9), draw(3e8), draw(4e-3), draw(8e-3), 0, 0, 2e8, 5e-5};
   };
   Variant variant{.hidden = 3e7, .embedding = {1e9, 1e9}, .layers = {}, .head = part()};
   std::generate_n(std::back_inserter(variant.layers), layers, part);
@@ -33,7 +33,7 @@ TEST(Layouts, StagesCoverTheLayersAndMoreMemoryIsNeverSlower) {
       for (const StagePlan& stage : layout.stages) {
         EXPECT_EQ(std::exchange(next, stage.end), stage.first);
         EXPECT_TRUE(stage.offloaded <= stage.recomputed &&
-                    stage.recomputed <= stage.end - stage.first);
+                    stage.recomputed + stage.lightened <= stage.end - stage.first);
       }
       EXPECT_EQ(next, std::ssize(workload.variants[0].layers));
       EXPECT_EQ(

@@ -12,6 +12,7 @@ import pytest
 import sharded_training
 import torch
 from memplan._parallel.deepspeed import DeepSpeedSettings
+from memplan._parallel.recomputation import lighten
 from torch import nn
 
 TINY = {
@@ -26,7 +27,9 @@ def with_measures(fields):
     varied = []
     for layout in fields["layouts"]:
         passes = layout["micro_batch"] * layout["micro_batches"] * layout["accumulation"]
-        stages = [stage | {"recomputed": stage["layers"], "offloaded": 1} for stage in layout["stages"]]
+        stages = [
+            stage | {"recomputed": stage["layers"] // 2, "offloaded": 1, "lightened": 1} for stage in layout["stages"]
+        ]
         schedule = {"micro_batch": 1, "micro_batches": layout["pp"], "accumulation": passes // layout["pp"]}
         varied += [
             layout,
@@ -104,6 +107,29 @@ def test_a_modelled_peak_is_a_little_above_the_traced_one():
     modelled = next(each for each in memplan.parallel(model, **asked) if not each.confirmed)
     traced = memplan.parallel(model, dp=modelled.dp, shard=modelled.shard, pp=modelled.pp, **asked)[0]
     assert 1 <= modelled.peak_reserved / traced.peak_reserved < 1.2
+
+
+def test_a_lightened_layer_draws_the_same_dropout(torch_device):
+    gradients = []
+    for dropout in (0.0, 0.3):
+        for change in (lambda _: None, lighten):
+            torch.manual_seed(0)
+            change(layer := nn.TransformerEncoderLayer(32, 2, 64, dropout).to(torch_device))
+            layer(torch.randn(8, 2, 32, device=torch_device)).square().sum().backward()
+            gradients.append([parameter.grad for parameter in layer.parameters()])
+        assert all(map(torch.equal, *gradients[-2:]))
+
+
+def test_cheap_ops_are_recomputed_first_where_a_layer_allows_it():
+    for in_place in (False, True):
+        blocks = (
+            nn.Sequential(nn.Linear(1024, 4096), nn.ReLU(in_place), nn.GELU(), nn.GELU(), nn.Linear(4096, 1024))
+            for _ in range(8)
+        )
+        asked = {"example": [torch.ones(1, 16384, 1024)], "loss": lambda model, x: model(x).sum(), "gpu": "h100"}
+        with torch.device("meta"):
+            stage = memplan.parallel(nn.Sequential(*blocks), gpus=1, batch=1, budget="7GiB", **asked)[0].stages[0]
+        assert (stage["recomputed"] > 0, stage["lightened"] > 0) == (in_place, not in_place)
 
 
 class BareTie(Skipping):

@@ -87,6 +87,11 @@ def written_arguments(op: Any) -> tuple[tuple[int, str], ...]:
     )
 
 
+def argument_of(op: Any, args: Sequence[Any], kwargs: dict[str, Any], name: str) -> Any:
+    """None if the call leaves it out."""
+    return dict(zip((each.name for each in op._schema.arguments), args, strict=False)).get(name, kwargs.get(name))
+
+
 def written_tensors(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
     written = [args[i] if i < len(args) else kwargs.get(name) for i, name in written_arguments(op)]
     return [tensor for tensor in tree_leaves(written) if isinstance(tensor, torch.Tensor)] if written else []

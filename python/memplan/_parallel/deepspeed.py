@@ -164,7 +164,14 @@ def model_deepspeed(settings: DeepSpeedSettings, search: Search, request: Reques
         "mixed_precision": None,
         "allocator": request.settings.allocator or "",
         "stages": [
-            {"layers": count, "recomputed": count * recomputes, "offloaded": 0, "peak_reserved": peak, "host_bytes": 0}
+            {
+                "layers": count,
+                "recomputed": count * recomputes,
+                "offloaded": 0,
+                "lightened": 0,
+                "peak_reserved": peak,
+                "host_bytes": 0,
+            }
         ],
         "peak_reserved": peak,
         "seconds_per_step": timed["seconds_per_step"],

@@ -18,7 +18,11 @@ def _require(holds: bool, framework: str, what: str) -> None:
 def _recomputes(layout: Fields, framework: str) -> bool:
     stage = layout["stages"][0]
     _require(layout["pp"] == 1, framework, "a pipeline: ask for pp 1")
-    is_plain = layout["output"] != "chunked" and not stage["offloaded"] and stage["recomputed"] in (0, stage["layers"])
+    is_plain = (
+        layout["output"] != "chunked"
+        and not stage["offloaded"] + stage["lightened"]
+        and stage["recomputed"] in (0, stage["layers"])
+    )
     _require(is_plain, framework, "this layout's chunking, offload or partial recomputation: ask for a portable one")
     return bool(stage["recomputed"])
 

@@ -29,7 +29,7 @@ _LAYOUT = dict.fromkeys((*DEGREES, "micro_batch", "micro_batches", "accumulation
     "output": ("whole", "split", "chunked"),
     "mixed_precision": (None, *_HALF),
     "allocator": str,
-    "stages": [dict.fromkeys(("layers", "recomputed", "offloaded", "peak_reserved", "host_bytes"), SIZE)],
+    "stages": [dict.fromkeys(("layers", "recomputed", "offloaded", "lightened", "peak_reserved", "host_bytes"), SIZE)],
     "peak_reserved": SIZE,
     "seconds_per_step": NUMBER,
     "confirmed": bool,

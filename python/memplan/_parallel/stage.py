@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import inspect
@@ -12,10 +11,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 from memplan._executor.lazy_logits import project_lazily
 from memplan._executor.torch_internals import intercept_calls
+from memplan._parallel.recomputation import lighten, recompute
 
 Fields = dict[str, Any]
 Loss = Callable[..., torch.Tensor]
@@ -48,11 +47,6 @@ def chunk_loss(head: nn.Module, on_use: Callable[[bool], None] = lambda _: None)
     return intercept_calls(head, lambda _, hidden: project_lazily(head, hidden, _LOSS_ROWS, lambda: 0, on_use))
 
 
-def _recomputed(forward: Callable[..., Any], offloads: bool, /, *args: Any, **kwargs: Any) -> Any:
-    with torch.autograd.graph.save_on_cpu(pin_memory=True) if offloads else contextlib.nullcontext():
-        return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
-
-
 class _EndOfStage(BaseException):
     """Leaves the model's forward pass with the hidden state. No `except Exception` there catches it."""
 
@@ -79,7 +73,9 @@ class Stage(nn.Module):
             if not first <= position < end:
                 self._hollow(layer, self._pass_received if position < first else self._leave)
             elif position - first < own["recomputed"]:
-                layer.forward = functools.partial(_recomputed, layer.forward, position - first < own["offloaded"])
+                recompute(layer, offloads_input=position - first < own["offloaded"])
+            elif position - first < own["recomputed"] + own["lightened"]:
+                lighten(layer)
         for path in anatomy["embeddings"] if index else ():
             embedding: Any = self.model.get_submodule(path)
             self._hollow(embedding, functools.partial(self._blank, embedding.embedding_dim, embedding.weight.dtype))

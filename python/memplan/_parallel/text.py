@@ -17,9 +17,11 @@ def degrees_text(layout: Fields) -> str:
 
 
 def _measures(layout: Fields) -> str:
-    recomputed, offloaded = (sum(stage[key] for stage in layout["stages"]) for key in ("recomputed", "offloaded"))
+    keys = ("recomputed", "offloaded", "lightened")
+    recomputed, offloaded, lightened = (sum(stage[key] for stage in layout["stages"]) for key in keys)
     measures = {
         f"recompute {recomputed} layers": recomputed,
+        f"recompute the cheap ops of {lightened} layers": lightened,
         f"offload {offloaded} inputs": offloaded,
         "chunk the loss": layout["output"] == "chunked",
         "state on the CPU": layout["offload_state"],

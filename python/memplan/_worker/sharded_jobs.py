@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import pickle
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from torch import nn
 from memplan import _tracer
 from memplan._job import Job
 from memplan._parallel.anatomy import dissect
+from memplan._parallel.recomputation import lighten
 from memplan._parallel.sharded import ShardedModel
 from memplan._parallel.stage import Loss, Stage, chunk_loss, numbered, token_loss
 from memplan._worker.config_model import build_model, build_optimizer, draw_batch
@@ -66,12 +68,17 @@ def _survey(session: Session, program: _Program, details: Fields) -> None:
             optimizer.zero_grad()
         return [session.training.steps, session.training.steps + 1]
 
-    steps = train()
+    steps = {"plain": train()}
     if anatomy["head"]:
         computed: set[bool] = set()
         chunk_loss(model.get_submodule(anatomy["head"]), computed.add)
         chunked = train()
-        steps += chunked if computed == {False} else []
+        steps |= {"chunked": chunked} if computed == {False} else {}
+    for path in anatomy["layers"]:
+        lighten(model.get_submodule(path))
+    # PyTorch refuses a layer that writes over the result of a product.
+    with contextlib.suppress(RuntimeError):
+        steps["light"] = train()
     state = [value for each in optimizer.state.values() for value in each.values() if torch.is_tensor(value)]
     facts |= {"trained_bytes": sum(p.nbytes for p in trained), "state_bytes": sum(t.nbytes for t in state if t.is_cuda)}
     session.findings = {"anatomy": anatomy, "facts": facts, "steps": steps}
