@@ -190,7 +190,8 @@ def test_layouts_are_ranked_and_the_others_explained(parallel):
     [
         (("--tp", 4), 8, "key-value heads", {"tp": 2}),
         (("--pp", 8), 8, "more stages", {"pp": 4}),
-        (("--dp", 3), 3, "does not divide", {"dp": 4}),
+        (("--dp", 3), 3, "does not divide", {"dp": 1, "pp": 3}),
+        (("--dp", 7), 7, "does not divide", {"dp": 8}),
     ],
 )
 def test_an_impossible_request_gets_the_nearest_layout(parallel, options, gpus, reason, nearest):
