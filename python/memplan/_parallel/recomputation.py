@@ -11,7 +11,13 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
-from memplan._executor.torch_internals import argument_of
+from memplan._executor.torch_internals import (
+    StorageWeakRef,
+    TorchDispatchMode,
+    argument_of,
+    tree_leaves,
+    written_tensors,
+)
 
 _PRODUCTS = ("aten::mm", "aten::addmm", "aten::_grouped_mm")
 
@@ -20,6 +26,27 @@ def _keep_costly(_: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy
     # An attention that draws random numbers has to draw them again, or later dropouts would get other ones.
     is_attention = op.name().startswith("aten::_scaled_dot_product") and not argument_of(op, args, kwargs, "dropout_p")
     return CheckpointPolicy.MUST_SAVE if is_attention or op.name() in _PRODUCTS else CheckpointPolicy.PREFER_RECOMPUTE
+
+
+class OverwriteWatch(TorchDispatchMode):
+    """Notes a write to a result that `lighten` would keep. That would change the gradients, and not every release of
+    PyTorch notices."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._kept: set[StorageWeakRef] = set()
+        self.saw_one = False
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        written = (StorageWeakRef(tensor.untyped_storage()) for tensor in written_tensors(op, args, kwargs))
+        self.saw_one |= not self._kept.isdisjoint(written)
+        result = op(*args, **kwargs)
+        if _keep_costly(None, op, *args, **kwargs) is CheckpointPolicy.MUST_SAVE:
+            self._kept.update(
+                StorageWeakRef(leaf.untyped_storage()) for leaf in tree_leaves(result) if torch.is_tensor(leaf)
+            )
+        return result
 
 
 def _checkpointed(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import pickle
 from collections.abc import Callable
@@ -14,7 +13,7 @@ from torch import nn
 from memplan import _tracer
 from memplan._job import Job
 from memplan._parallel.anatomy import dissect
-from memplan._parallel.recomputation import lighten
+from memplan._parallel.recomputation import OverwriteWatch, lighten
 from memplan._parallel.sharded import ShardedModel
 from memplan._parallel.stage import Loss, Stage, chunk_loss, numbered, token_loss
 from memplan._worker.config_model import build_model, build_optimizer, draw_batch
@@ -55,7 +54,8 @@ def _survey(session: Session, program: _Program, details: Fields) -> None:
         batch = program.batch(rows)
         return stage(batch[0], **numbered(batch)).sum()  # type: ignore[no-any-return]
 
-    anatomy, facts = dissect(model, lambda: loss_of(1), details.get("tensor_plan"))
+    with OverwriteWatch() as overwrites:
+        anatomy, facts = dissect(model, lambda: loss_of(1), details.get("tensor_plan"))
     # That pass is a step of its own, or its activations would count as the next one's temporaries.
     _tracer.end_step()
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -74,10 +74,9 @@ def _survey(session: Session, program: _Program, details: Fields) -> None:
         chunk_loss(model.get_submodule(anatomy["head"]), computed.add)
         chunked = train()
         steps |= {"chunked": chunked} if computed == {False} else {}
-    for path in anatomy["layers"]:
-        lighten(model.get_submodule(path))
-    # PyTorch refuses a layer that writes over the result of a product.
-    with contextlib.suppress(RuntimeError):
+    if not overwrites.saw_one:
+        for path in anatomy["layers"]:
+            lighten(model.get_submodule(path))
         steps["light"] = train()
     state = [value for each in optimizer.state.values() for value in each.values() if torch.is_tensor(value)]
     facts |= {"trained_bytes": sum(p.nbytes for p in trained), "state_bytes": sum(t.nbytes for t in state if t.is_cuda)}
