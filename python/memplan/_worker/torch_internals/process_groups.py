@@ -74,10 +74,27 @@ def _accept_partial_checkpoints(planner: Any) -> None:
         return validate([], type(metadata)({}))
 
 
+def _pretend_to_have_nccl() -> None:
+    """On a CPU build of torch. The versions are those of torch 2.11's CUDA build."""
+    replace(dist, is_nccl_available=lambda: True)
+    replace(torch.cuda.nccl, version=lambda: (2, 28, 9))
+
+    @wrap(torch.nn.parallel.DistributedDataParallel, "_check_comm_hook")
+    def _(check: Function, *args: Any) -> None:
+        own = torch.version.cuda
+        replace(torch.version, cuda="13.0")
+        try:
+            check(*args)
+        finally:
+            replace(torch.version, cuda=own)
+
+
 def install(peers: Peers) -> Collectives:
     collectives = Collectives(peers, _is_nccl)
     replace(distributed_c10d, rendezvous=_rendezvous)
-    replace(dist, is_nccl_available=lambda: True, TCPStore=lambda *_, **__: HashStore())
+    if not dist.is_nccl_available():
+        _pretend_to_have_nccl()
+    replace(dist, TCPStore=lambda *_, **__: HashStore())
     after_import("torch.distributed.checkpoint.default_planner", _accept_partial_checkpoints)
     after_import("torch.distributed.fsdp._fully_shard._fsdp_param", _label_gathered_weights)
 
