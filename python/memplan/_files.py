@@ -5,9 +5,13 @@ from __future__ import annotations
 import json
 import os
 import secrets
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, TypeVar
 
 from memplan.errors import BadInput
+
+T = TypeVar("T")
 
 
 def _is_stream(path: Path) -> bool:
@@ -75,6 +79,15 @@ def read_json(path: Path, limit: int) -> object:
         raise BadInput(f"cannot read {path}: it nests too deeply") from None
     except ValueError as error:
         raise BadInput(f"cannot read {path} as JSON: {error}") from None
+
+
+def load_json(path: Path, limit: int, interpret: Callable[[Any], T]) -> T:
+    """What `interpret` refuses is reported with the file's name."""
+    fields = read_json(path, limit)
+    try:
+        return interpret(fields)
+    except BadInput as error:
+        raise BadInput(f"cannot read {path}: {error}") from None
 
 
 def printable(text: str) -> str:

@@ -8,10 +8,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from memplan._files import read_json, write_json
+from memplan._files import load_json, write_json
 from memplan._plan_checks import check_form
 from memplan._plan_text import render
-from memplan.errors import BadInput
 
 if TYPE_CHECKING:
     import torch
@@ -46,11 +45,7 @@ class Plan:
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> Plan:
-        fields: Any = read_json(Path(path), _MAX_BYTES)
-        try:
-            return Plan(fields)
-        except BadInput as error:
-            raise BadInput(f"cannot read {path}: {error}") from None
+        return load_json(Path(path), _MAX_BYTES, Plan)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         write_json(Path(path), self._fields)

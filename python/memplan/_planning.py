@@ -12,6 +12,7 @@ from memplan._plan import Plan
 from memplan._plan_checks import check_against_survey
 from memplan._plan_fields import Fields, blank_plan, curve_point, measures_of, segments_for, with_solution
 from memplan._predict import scenario_for
+from memplan._scenarios import without_limit
 from memplan._settings import Settings
 from memplan._sizes import format_size, parse_size
 from memplan._trace_script import Traced
@@ -66,7 +67,7 @@ class _Planning:
 
     def _judge(self, fields: Fields, traced: Traced) -> _Finalist:
         gpu, allocator = self._settings.gpu, fields["allocator"]
-        unlimited = _core.replay(traced.trace, _core.Scenario(allocator, 1 << 58, 0, 0, None))["reserved"]
+        unlimited = _core.replay(traced.trace, without_limit(allocator))["reserved"]
         return _Finalist(
             fields, _core.predict(traced.trace, scenario_for(gpu, allocator, fields["cap"])), traced, unlimited
         )
@@ -86,7 +87,7 @@ class _Planning:
 
     def _finish(self, best: _Finalist, solution: Fields | None, search: _core.Planner | None) -> tuple[Plan, Traced]:
         fields, peaks = best.fields, best.predicted["peaks"]
-        before = _core.replay(self._plain.trace, _core.Scenario(self._own_allocator, 1 << 58, 0, 0, None))
+        before = _core.replay(self._plain.trace, without_limit(self._own_allocator))
         seconds = _core.seconds_per_step(self._plain.trace)
         fields["predicted"] = {
             "peak_allocated": peaks["allocated"],
@@ -95,7 +96,7 @@ class _Planning:
             "seconds_per_step": solution["seconds"] if solution else seconds,
         }
         fields["unplanned"] = {"peak_reserved": before["reserved"], "seconds_per_step": seconds}
-        changed = _core.replay(self._plain.trace, _core.Scenario(fields["allocator"], 1 << 58, 0, 0, None))
+        changed = _core.replay(self._plain.trace, without_limit(fields["allocator"]))
         saving = before["reserved"] - changed["reserved"] if fields["allocator"] != self._own_allocator else None
         fields["measures"] = measures_of(
             fields, saving, before["allocated"], solution, search.untouched() if search else None
@@ -186,7 +187,7 @@ class _Planning:
             needed = format_size(chosen.predicted["needed"] + _PAGE)
             raise DoesNotFit(f"These choices need {needed}, and the limit is {format_size(self._limits.device)}.")
         plan = self._finish(chosen, None, None)[0].to_dict()
-        unplanned = _core.replay(self._plain.trace, _core.Scenario(self._allocator, 1 << 58, 0, 0, None))["reserved"]
+        unplanned = _core.replay(self._plain.trace, without_limit(self._allocator))["reserved"]
         plan["predicted"]["seconds_per_step"] = _core.seconds_per_step(chosen.traced.trace)
         cost = plan["predicted"]["seconds_per_step"] - plan["unplanned"]["seconds_per_step"]
         what = f"the choices given for {len(choices)} blocks"

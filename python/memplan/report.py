@@ -13,6 +13,7 @@ from memplan._files import write_atomically, write_json
 from memplan._pictures.page import framed, render_page, write_page
 from memplan._pictures.run import Run
 from memplan._report_text import render
+from memplan._scenarios import without_limit
 from memplan._snapshots.writing import to_pickle
 from memplan.errors import BadInput
 
@@ -65,7 +66,7 @@ class Report:
         write_atomically(Path(path), to_pickle(self._trace, self._scenario, self._fields["allocator"], failure))
 
     def _run(self) -> Run:
-        unlimited = _core.Scenario(self._fields["allocator"], 1 << 58, 0, 0, None)
+        unlimited = without_limit(self._fields["allocator"])
         return Run(self._trace, unlimited if self._fields["failure"] else self._scenario, self._fields["limit"])
 
     def save_html(self, path: str | os.PathLike[str]) -> None:

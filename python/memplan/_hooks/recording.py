@@ -15,6 +15,7 @@ from memplan import _core, _tracer
 from memplan._files import printable
 from memplan._gpus import choose_gpu
 from memplan._predict import build_report
+from memplan._scenarios import without_limit
 from memplan._settings import allocator_from
 from memplan.report import Report
 
@@ -94,7 +95,7 @@ class Recording:
     def trace(self) -> _core.Trace:
         trace = _core.Trace.decode(self.log.snapshot(self.gpu.name))
         allocator = allocator_from(os.environ)
-        replayed = _core.replay(trace, _core.Scenario(allocator, 1 << 58, 0, 0, None))["reserved"]
+        replayed = _core.replay(trace, without_limit(allocator))["reserved"]
         trace.properties = {
             "allocator": printable(allocator),
             "unexplained": str(max(0, self.log.peaks()[1] - replayed)),

@@ -91,6 +91,5 @@ def dissect(
         "tied": _bytes_of(embedded & rest)[0],
         "head": None if head is None else [*_bytes_of(head.parameters()), *head.weight.shape],
         "trained_elements": sum(p.numel() for p in model.parameters() if p.requires_grad),
-        "elements": sum(p.numel() for p in model.parameters()),
     }
     return anatomy, facts

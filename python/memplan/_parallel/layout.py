@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
-from memplan._files import read_json, write_json
+from memplan._files import load_json, write_json
 from memplan._forms import NUMBER, SIZE, require_form
 from memplan._parallel.text import describe, render
 from memplan.errors import BadInput
@@ -106,11 +106,7 @@ class Layouts(Sequence[Layout]):
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> Layouts:
-        fields: Any = read_json(Path(path), _MAX_BYTES)
-        try:
-            return Layouts(fields)
-        except BadInput as error:
-            raise BadInput(f"cannot read {path}: {error}") from None
+        return load_json(Path(path), _MAX_BYTES, Layouts)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         write_json(Path(path), self._fields)
