@@ -9,14 +9,14 @@ from __future__ import annotations
 import contextlib
 import io
 import json
-import multiprocessing
 import os
 import subprocess
 import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
+
+from fresh_processes import fresh_processes
 
 SCRIPT = str(Path(__file__).parent / "jobs/baselines.py")
 # The job, its budget in GiB, the best method found by hand, and the method with no budget.
@@ -51,9 +51,7 @@ def run_one(plan: Path | None, arguments: list[str]) -> dict[str, Any]:
 
 def run(folder: Path) -> None:
     os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch._dynamo", "transformers.models.llama.modeling_llama"])
-    with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
+    with fresh_processes(1) as pool:
         for name, (job, budget, tuned, unlimited) in CASES.items():
             runs = (folder / f"{name}.json", ["plain"]), (None, [unlimited]), (None, [tuned, str(budget)])
             for plan, method in runs:

@@ -9,14 +9,15 @@ from __future__ import annotations
 import contextlib
 import io
 import json
-import multiprocessing
 import os
 import statistics
 import subprocess
 import sys
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
+
+from fresh_processes import fresh_processes
 
 SCRIPT = Path(__file__).parent / "jobs/timed.py"
 DATA = Path(__file__).parents[1] / "tests/data"
@@ -77,11 +78,9 @@ def run_one(path: Path) -> dict[str, Any]:
 
 def run(folder: Path) -> None:
     os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch._dynamo", "torchvision", "peft", "transformers.models.llama.modeling_llama"])
     errors: dict[str, list[float]] = {"peak_reserved": [], "seconds_per_step": []}
     paths = sorted(folder.glob("*.json"))
-    with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
+    with fresh_processes(1, "torchvision", "peft") as pool:
         for path, found in zip(paths, pool.map(run_one, paths), strict=True):
             predicted = json.loads(path.read_text())["predicted"]
             for key in errors if "error" not in found else ():

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import argparse
 import json
-import multiprocessing
 import os
 import sys
 from pathlib import Path
 from typing import Any
+
+from fresh_processes import fresh_processes
 
 JOBS = Path(__file__).with_name("jobs")
 # The job, the world's size and the rank.
@@ -57,36 +58,34 @@ def record(job: str, world: int, rank: int) -> dict[str, Any]:
 
 
 def track(job: str, world: int, rank: int) -> int | None:
-    """FSDPMemTracker's peak on fake tensors, over two steps; None where it does not apply or raises."""
+    """FSDPMemTracker's peak, or 0 if it raises. On fake tensors it always does, in AdamW, so these are real."""
     import torch
-    from torch._subclasses.fake_tensor import FakeTensorMode
     from torch.distributed._tools.fsdp2_mem_tracker import FSDPMemTracker
 
+    if "sdp" not in job:
+        return None
     sharded = join(world, rank)
+    model, step = sharded.prepare(job)
+    optimizer = sharded.optimizer_for(model)
+    tokens = torch.randint(sharded.VOCABULARY, (sharded.ROWS, sharded.LENGTH), device="cuda")
+    tracker = FSDPMemTracker(model, optimizer)
+    tracker.track_inputs((tokens,))
     try:
-        with FakeTensorMode(allow_non_fake_inputs=True):
-            model, step = sharded.prepare(job)
-            optimizer = sharded.optimizer_for(model)
-            tokens = torch.randint(sharded.VOCABULARY, (sharded.ROWS, sharded.LENGTH), device="cuda")
-            tracker = FSDPMemTracker(model, optimizer)
-            tracker.track_inputs((tokens,))
-            with tracker:
-                for _ in range(2):
-                    step(tokens)
-                    optimizer.step()
-                    optimizer.zero_grad()
-                    tracker.reset_mod_stats()
-        return tracker.get_tracker_snapshot("peak")[tokens.device]["Total"]
+        with tracker:
+            for _ in range(3):
+                step(tokens)
+                optimizer.step()
+                optimizer.zero_grad()
+                tracker.reset_mod_stats()
     except Exception as error:
         print(f"FSDPMemTracker on {job}: {error!r:.200}", file=sys.stderr)
-        return None
+        return 0
+    return tracker.get_tracker_snapshot("peak")[tokens.device]["Total"]
 
 
 def record_all(file: Path) -> None:
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch._dynamo", "torch.distributed.fsdp", "torch.distributed.pipelining"])
-    with context.Pool(4, maxtasksperchild=1) as pool:
-        rows, tracked = (pool.starmap(work, CASES, chunksize=1) for work in (record, track))
+    with fresh_processes(4, "torch.distributed.fsdp", "torch.distributed.pipelining") as pool:
+        rows, tracked = (list(pool.map(work, *zip(*CASES, strict=True))) for work in (record, track))
     file.write_text(json.dumps([row | {"tracker": peak} for row, peak in zip(rows, tracked, strict=True)], indent=1))
 
 
@@ -107,7 +106,11 @@ def compare(file: Path) -> None:
     for row in json.loads(file.read_text()):
         report = predict(row)
         errors = [f"{getattr(report, key) / row[key] - 1:+.3%}" for key in ("peak_allocated", "peak_reserved")]
-        peer = f"{row['tracker'] / row['peak_allocated'] - 1:+.2%}" if row["tracker"] else "fails"
+        peer = (
+            f"{row['tracker'] / row['peak_allocated'] - 1:+.2%}"
+            if row["tracker"]
+            else {None: "FSDP only", 0: "raises"}[row["tracker"]]
+        )
         print(f"| `{row['job']}` | {row['world_size']} | {row['rank']} | {' | '.join(errors)} | {peer} |")
 
 

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
@@ -115,6 +116,9 @@ def prepare(job: str, infer: bool = False) -> tuple[nn.Module, Step]:
     mixed = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
     if job.startswith("ddp"):
         model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=job == "ddp_views")
+        if dist.get_backend() == "fake":
+            # That group's all-reduce does not return the bucket, which DDP needs. A real one works in place too.
+            model.register_comm_hook(None, noop_hook)
     elif job in ("tp", "sp"):
         split(model, init_device_mesh("cuda", (world,)), by_sequence=job == "sp")
     elif job == "fsdp_tp":

@@ -1,5 +1,6 @@
 """Run under torchrun: trains under saved layouts, and compares each rank's gradients with one process's."""
 
+import os
 import sys
 
 import memplan
@@ -10,6 +11,7 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 
 ROWS, LENGTH, VOCABULARY = 8, 16, 256
+DEVICE = os.environ.get("SHARDED_DEVICE", "cpu")
 
 
 class Block(nn.Module):
@@ -47,13 +49,13 @@ def build(kind):
 
 
 def whole(tensor):
-    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+    return tensor.to(DEVICE).full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
 def check(kind, layout):
     with torch.device("meta" if kind == "plain" else "cpu"):
         model = build(kind)
-    alone, sharded = build(kind), layout.apply(model, device="cpu")
+    alone, sharded = build(kind).to(DEVICE), layout.apply(model, device=DEVICE)
     if kind == "plain":
         weights = {name: alone.state_dict()[name] for name in model.state_dict()}
         set_model_state_dict(model, weights, options=StateDictOptions(full_state_dict=True))
@@ -62,7 +64,7 @@ def check(kind, layout):
     ]
     expected = dict(alone.named_parameters(remove_duplicate=False))
     for _ in range(2):
-        tokens = torch.randint(VOCABULARY, (ROWS, LENGTH))
+        tokens = torch.randint(VOCABULARY, (ROWS, LENGTH)).to(DEVICE)
         alone.zero_grad()
         loss = (
             F.cross_entropy(alone(tokens).flatten(0, 1), tokens.flatten())
@@ -86,7 +88,7 @@ def check(kind, layout):
 
 
 if __name__ == "__main__":
-    dist.init_process_group("gloo")
+    dist.init_process_group("gloo" if DEVICE == "cpu" else "cpu:gloo,cuda:nccl")
     for layout in memplan.Layouts.load(sys.argv[2]):
         check(sys.argv[1], layout)
         if dist.get_rank() == 0:

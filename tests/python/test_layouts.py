@@ -31,9 +31,10 @@ def with_measures(fields):
             stage | {"recomputed": stage["layers"] // 2, "offloaded": 1, "lightened": 1} for stage in layout["stages"]
         ]
         schedule = {"micro_batch": 1, "micro_batches": layout["pp"], "accumulation": passes // layout["pp"]}
+        offloads = layout["shard"] > 1 or fields["gpus"] == 1
         varied += [
             layout,
-            layout | schedule | {"stages": stages, "output": "chunked", "offload_state": layout["shard"] > 1},
+            layout | schedule | {"stages": stages, "output": "chunked", "offload_state": offloads},
         ]
     return fields | {"layouts": varied}
 
@@ -45,6 +46,7 @@ def with_measures(fields):
         pytest.param("untied", 2, marks=pytest.mark.libraries),
         pytest.param("bert", 2, marks=pytest.mark.libraries),
         pytest.param("tied", 4, marks=pytest.mark.libraries),
+        pytest.param("tied", 1, marks=[pytest.mark.libraries, pytest.mark.gpu]),
     ],
 )
 def test_applied_layouts_give_one_process_s_gradients(kind, processes):
@@ -62,9 +64,15 @@ def test_applied_layouts_give_one_process_s_gradients(kind, processes):
         "--local-addr=127.0.0.1",
         f"--nproc-per-node={processes}",
     ]
+    # NCCL takes one process for each GPU.
+    environment = {
+        "SHARDED_DEVICE": "cpu" if processes > 1 else "cuda",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+    }
     done = subprocess.run(
         [*launch, sharded_training.__file__, kind, "layouts.json"],
-        capture_output=True, text=True, timeout=900, check=False, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
+        capture_output=True, text=True, timeout=900, check=False, env=os.environ | environment,
     )  # fmt: skip
     assert done.stdout.count("matches:") == 2 * len(every), done.stdout[-500:] + done.stderr[:6000]
 

@@ -72,11 +72,11 @@ def build_optimizer(name: str, parameters: list[Any]) -> torch.optim.Optimizer:
     return (torch.optim.Adam if name == "adam" else torch.optim.AdamW)(parameters, fused=name == "adamw-fused" or None)
 
 
-def build_model(job: dict[str, Any], length: int) -> Any:
+def build_model(job: dict[str, Any], length: int, device: str = "cuda") -> Any:
     transformers = _library("transformers")
     config = _configure(transformers, job)
-    with torch.device("cuda"):
-        model = _build(transformers, config, job).cuda()
+    with torch.device(device):
+        model = _build(transformers, config, job).to(device)
     kind, text = type(model).__name__, config.get_text_config()
     if not {"input_ids", "labels"} <= inspect.signature(model.forward).parameters.keys():
         raise Unsupported(f"{kind} does not train on tokens alone: write a training script, and use `memplan trace`")
