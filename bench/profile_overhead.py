@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import statistics
 import sys
-import time
 from pathlib import Path
 
 import memplan
@@ -15,28 +14,16 @@ sys.path.insert(0, str(Path(__file__).with_name("jobs")))
 import workloads
 
 
-def timed_steps(job: workloads.Job) -> list[float]:
-    seconds = []
-    for index in range(5):
-        start = time.perf_counter()
-        job.backward(index)
-        job.update()
-        torch.cuda.synchronize()
-        seconds.append(time.perf_counter() - start)
-    return seconds
-
-
 def main(name: str = "llama_1b_bf16") -> bool:
     job = workloads.WORKLOADS[name]()
-    job.model.train()
     plain, profiled, are_equal = [], [], True
     for _ in range(5):
         torch.cuda.reset_peak_memory_stats()
         with memplan.profile(job.model, job.optimizer) as profile:
-            profiled += timed_steps(job)
+            profiled += job.timed_steps(5)
         report, peaks = profile.report(), (torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved())
         are_equal &= (report.peak_allocated, report.peak_reserved) == peaks
-        plain += timed_steps(job)
+        plain += job.timed_steps(5)
     slowdown = 100 * (statistics.median(profiled) / statistics.median(plain) - 1)
     print(f"the peaks equal memory_stats: {are_equal}")
     return check("percent slower (at most 3)", slowdown, slowdown <= 3) and are_equal

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import json
 import sys
-import time
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -23,18 +21,6 @@ def build(name: str, layers: int) -> jobs.Job:
     return jobs.Job(model, jobs.adamw(model), jobs.tokens(1, 4096))
 
 
-def step_times(job: jobs.Job, steps: int, between: Callable[[], object] = lambda: None) -> list[float]:
-    job.model.train()
-    times = []
-    for index in range(steps):
-        start = time.perf_counter()
-        job.backward(index)
-        between()
-        job.update()
-        times.append(time.perf_counter() - start)
-    return times
-
-
 def under_mem_tracker(name: str, steps: int) -> list[float]:
     from torch._subclasses import FakeTensorMode
     from torch.distributed._tools.mem_tracker import MemTracker
@@ -44,7 +30,7 @@ def under_mem_tracker(name: str, steps: int) -> list[float]:
         job, tracker = build(name, 0), MemTracker()
         tracker.track_external(job.model, job.optimizer)
         with tracker:
-            return step_times(job, steps, tracker.reset_mod_stats)
+            return job.timed_steps(steps, tracker.reset_mod_stats)
 
 
 def resident_mib() -> float:
@@ -53,5 +39,5 @@ def resident_mib() -> float:
 
 if __name__ == "__main__":
     how, name, steps, layers = sys.argv[1], sys.argv[2], int(sys.argv[3]), int([*sys.argv, "0"][4])
-    times = under_mem_tracker(name, steps) if how == "peer" else step_times(build(name, layers), steps)
+    times = under_mem_tracker(name, steps) if how == "peer" else build(name, layers).timed_steps(steps)
     print(json.dumps({"steps": times, "resident_mib": resident_mib()}))

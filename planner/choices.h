@@ -18,11 +18,11 @@ enum class Lane : std::uint8_t {
   kBothWays,
   kPython,
   kCpu,
-  // CPU work that can start only in the stage's last half, quarter or eighth, scaled up to the
+  // CPU work that is confined to a half, a quarter or an eighth of the stage, scaled up to the
   // whole.
-  kCpuInLastHalf,
-  kCpuInLastQuarter,
-  kCpuInLastEighth,
+  kCpuInHalf,
+  kCpuInQuarter,
+  kCpuInEighth,
 };
 inline constexpr std::size_t kStages = 3;
 inline constexpr std::size_t kLanes = 9;

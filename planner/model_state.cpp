@@ -4,6 +4,7 @@
 #include <cmath>
 #include <map>
 #include <numeric>
+#include <utility>
 
 namespace memplan::planner {
 namespace {
@@ -12,22 +13,22 @@ constexpr Bytes kAlignment = 512;
 
 Phase phase_of(const Trace& trace, std::size_t op) { return trace.sites[trace.ops[op].site].phase; }
 
-std::vector<std::size_t> in_order_of_use(const Step& step) {
+// The event, for each parameter.
+std::vector<std::int64_t> first_uses(const Step& step) {
   const Trace& trace = step.timeline.trace();
-  std::map<std::int64_t, std::int64_t> first_use;
-  for (std::int64_t op = step.timeline.kernel_at(step.begin);
-       op < step.timeline.kernel_at(step.end); ++op) {
-    if (phase_of(trace, static_cast<std::size_t>(op)) != Phase::kForward) continue;
-    for (const AllocationId id : operands_of(trace, static_cast<std::size_t>(op)))
-      first_use.try_emplace(id, op);
+  std::map<std::int64_t, std::int64_t> by_allocation;
+  for (auto op = static_cast<std::size_t>(step.timeline.kernel_at(step.begin));
+       std::cmp_less(op, step.timeline.kernel_at(step.end)); ++op) {
+    if (phase_of(trace, op) != Phase::kForward) continue;
+    for (const AllocationId id : operands_of(trace, op))
+      by_allocation.try_emplace(id, trace.ops[op].event);
   }
-  std::vector<std::size_t> order(step.survey.parameters.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, {}, [&](std::size_t i) {
-    const auto found = first_use.find(step.survey.parameters[i].allocation);
-    return found == first_use.end() ? kUnlimited : found->second;
-  });
-  return order;
+  std::vector<std::int64_t> uses;
+  for (const SurveyParameter& parameter : step.survey.parameters) {
+    const auto found = by_allocation.find(parameter.allocation);
+    uses.push_back(found == by_allocation.end() ? kUnlimited : found->second);
+  }
+  return uses;
 }
 
 std::vector<Chunk> fill(const Survey& survey, const std::vector<std::size_t>& order, Bytes size) {
@@ -82,8 +83,8 @@ void hold_gradients(const Step& step, const Packing& packing, const Chunk& chunk
       life.begin = life.begin < step.begin && !mode.in_backward ? step.begin : event - 1;
       if (mode.in_backward || option.gradients_on_host) {
         life.begin = event - 1;
-        life.end = option.cpu_update || !mode.in_backward ? around(step, packing, chunk, 0).end
-                                                          : chunk.ready_at + 1;
+        life.end = option.cpu_update() || !mode.in_backward ? around(step, packing, chunk, 0).end
+                                                            : chunk.ready_at + 1;
       }
       option.cost.holds.push_back(life);
       break;
@@ -91,28 +92,34 @@ void hold_gradients(const Step& step, const Packing& packing, const Chunk& chunk
   }
 }
 
-void price_cpu_update(const Step& step, const Chunk& chunk, const StateMode& mode, Cost& cost) {
+void price_cpu_update(const Step& step, const Chunk& chunk, const StateMode& mode,
+                      ChunkOption& option) {
   // Beside the copies and the script's own thread, the CPU reaches about 70% of its rate.
   const double rate = 0.7 * step.gpu.host_giga_updates_per_second * (mode.fused ? 1e9 : 0.25e9);
   const double seconds = static_cast<double>(chunk.trained_elements) / rate;
-  const Stage stage = mode.in_backward ? Stage::kBackward : Stage::kUpdate;
-  cost.load.on(stage, Lane::kCpu) += seconds;
-  cost.load.on(stage, Lane::kCompute) += 0.1 * seconds;
-  if (!mode.in_backward) return;
-  const double backward = step.timeline.device_seconds(step.begin, step.update_begin) * 2 / 3;
-  const double left = step.timeline.device_seconds(chunk.ready_at, step.update_begin);
+  Stage stage = mode.in_backward ? Stage::kBackward : Stage::kUpdate;
+  if (option.updater == Updater::kCpuOverlapped) stage = Stage::kForward;
+  Load& load = option.cost.load;
+  load.on(stage, Lane::kCpu) += seconds;
+  load.on(stage, Lane::kCompute) += 0.1 * seconds;
+  if (stage == Stage::kUpdate) return;
+  // The part of the pass that the update can run beside.
+  const double pass =
+      step.timeline.device_seconds(step.begin, step.update_begin) * (mode.in_backward ? 2 : 1) / 3;
+  const double beside = mode.in_backward
+                            ? step.timeline.device_seconds(chunk.ready_at, step.update_begin)
+                            : step.timeline.device_seconds(step.begin, chunk.needed_at);
   double scale = 1;
-  for (const Lane lane : {Lane::kCpuInLastHalf, Lane::kCpuInLastQuarter, Lane::kCpuInLastEighth}) {
+  for (const Lane lane : {Lane::kCpuInHalf, Lane::kCpuInQuarter, Lane::kCpuInEighth}) {
     scale *= 2;
-    // Slack of a quarter on each bound covers the chunks that lie just before it.
-    if (left < 1.25 * backward / scale) cost.load.on(stage, lane) += scale * seconds;
+    // Slack of a quarter on each bound covers the chunks that lie just beyond it.
+    if (beside < 1.25 * pass / scale) load.on(stage, lane) += scale * seconds;
   }
-  // What is left when the backward pass ends is waited for.
+  // What does not fit into that part is waited for.
   const double copies =
       2 * static_cast<double>(chunk.trained) / step.gpu.to_device_gb_per_second * 1e-9;
-  for (const Lane lane : {Lane::kCompute, Lane::kPython}) {
-    cost.load.on(Stage::kUpdate, lane) += std::max(0.0, seconds + copies - left);
-  }
+  for (const Lane lane : {Lane::kCompute, Lane::kPython})
+    load.on(Stage::kUpdate, lane) += std::max(0.0, seconds + copies - beside);
 }
 
 void price(const Step& step, const Packing& packing, std::size_t index, const StateMode& mode,
@@ -139,7 +146,7 @@ void price(const Step& step, const Packing& packing, std::size_t index, const St
       cost.load.on(pass, Lane::kCompute) += 0.06 * loading;
     for (const Stage pass : {Stage::kForward, Stage::kBackward})
       cost.copy(pass, passes * packing.chunk_bytes, 0, gpu);
-    if (chunk.trained > 0 && !option.cpu_update)
+    if (chunk.trained > 0 && !option.cpu_update())
       cost.copy(stage, mode.in_backward ? 0 : packing.chunk_bytes, packing.chunk_bytes, gpu);
   }
   const auto tensors = static_cast<double>(chunk.parameters.size());
@@ -150,7 +157,7 @@ void price(const Step& step, const Packing& packing, std::size_t index, const St
       cost.load.on(pass, Lane::kPython) += python::kPageWeight * static_cast<double>(weights);
   }
   if (chunk.trained == 0) return;
-  const double copies = (option.cpu_update      ? 2
+  const double copies = (option.cpu_update()    ? 2
                          : option.state_on_host ? 4
                                                 : 0) +
                         (option.gradients_on_host ? 2 : 0);
@@ -159,7 +166,7 @@ void price(const Step& step, const Packing& packing, std::size_t index, const St
   if (option.gradients_on_host) {
     cost.host_bytes += chunk.trained;
     cost.copy(Stage::kBackward, 0, chunk.trained, gpu);
-    if (!option.cpu_update) cost.copy(stage, chunk.trained, 0, gpu);
+    if (!option.cpu_update()) cost.copy(stage, chunk.trained, 0, gpu);
     // Each pass of the script's own brings the gradient back, and most return it too.
     const double passes = mode.in_backward ? 0 : 1.6 * habits.gradient_passes;
     for (const Lane lane : {Lane::kCompute, Lane::kToDevice, Lane::kToHost, Lane::kBothWays,
@@ -171,10 +178,10 @@ void price(const Step& step, const Packing& packing, std::size_t index, const St
   cost.host_bytes += option.state_on_host ? chunk.state : 0;
   // The last chunk to be ready has no work left to hide behind.
   const bool is_tail = mode.in_backward && around(step, packing, chunk, 0).end == step.end;
-  if (option.cpu_update) {
+  if (option.cpu_update()) {
     cost.host_bytes += option.weights_on_host ? 0 : chunk.trained;
     cost.copy(stage, option.weights_on_host ? 0 : chunk.trained, 0, gpu);
-    price_cpu_update(step, chunk, mode, cost);
+    price_cpu_update(step, chunk, mode, option);
     return;
   }
   cost.load.on(stage, Lane::kCompute) += update_seconds(step, packing, chunk, mode);
@@ -257,7 +264,10 @@ Packing pack(const Step& step) {
   const Bytes usual = *std::prev(std::ranges::upper_bound(sizes, 3 * sizes[sizes.size() * 9 / 10]));
   const Bytes least = std::max(usual, std::min(all / 64, 256 * kMiB));
 
-  const std::vector<std::size_t> order = in_order_of_use(step);
+  const std::vector<std::int64_t> uses = first_uses(step);
+  std::vector<std::size_t> order(uses.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, {}, [&](std::size_t i) { return uses[i]; });
   Packing best;
   double least_cost = HUGE_VAL;
   for (Bytes sixty_fourths = 64; sixty_fourths <= 160; ++sixty_fourths) {
@@ -273,6 +283,7 @@ Packing pack(const Step& step) {
     best = {size, std::move(chunks)};
   }
   for (Chunk& chunk : best.chunks) {
+    chunk.needed_at = std::min(uses[chunk.parameters.front()], step.update_begin);
     for (const std::size_t index : chunk.parameters) {
       const SurveyParameter& parameter = survey.parameters[index];
       const auto ready = std::ranges::find_if(
@@ -295,15 +306,18 @@ std::vector<ChunkOption> chunk_options(const Step& step, const Packing& packing,
   std::vector<ChunkOption> options;
   for (const bool weights : {false, true}) {
     if (weights && (mode.slots == 0 || chunk.pageable == 0)) continue;
-    const auto add = [&](bool gradients, bool state, bool cpu) {
+    const auto add = [&](bool gradients, bool state, Updater updater) {
       price(step, packing, index, mode, habits,
-            options.emplace_back(weights, gradients, state, cpu, Cost{}));
+            options.emplace_back(weights, gradients, state, updater, Cost{}));
     };
-    add(false, false, false);
+    add(false, false, Updater::kGpu);
     if (!mode.streams || chunk.trained == 0) continue;
-    if (chunk.state > 0) add(false, true, false);
-    if (!mode.in_backward) add(true, chunk.state > 0, false);
-    if (mode.cpu_updates) add(true, true, true);
+    if (chunk.state > 0) add(false, true, Updater::kGpu);
+    if (!mode.in_backward) add(true, chunk.state > 0, Updater::kGpu);
+    if (!mode.cpu_updates) continue;
+    add(true, true, Updater::kCpu);
+    // Only a weight on the host can make its next user wait.
+    if (weights && !mode.in_backward) add(true, true, Updater::kCpuOverlapped);
   }
   return options;
 }

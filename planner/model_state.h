@@ -20,6 +20,7 @@ struct Chunk {
   Bytes trained = 0;
   Bytes state = 0;
   std::int64_t trained_elements = 0;
+  std::int64_t needed_at = 0;  // when the forward pass first uses it
   std::int64_t ready_at = -1;  // when its gradients are first complete
   bool oversize = false;
 };
@@ -41,12 +42,20 @@ struct StateMode {
   bool cpu_updates = false;
 };
 
+enum class Updater : std::uint8_t {
+  kGpu,
+  kCpu,
+  kCpuOverlapped,  // step() does not wait: the next forward pass does, when it reaches the chunk
+};
+
 struct ChunkOption {
   bool weights_on_host = false;
   bool gradients_on_host = false;
   bool state_on_host = false;
-  bool cpu_update = false;
+  Updater updater = Updater::kGpu;
   Cost cost;
+
+  [[nodiscard]] bool cpu_update() const { return updater != Updater::kGpu; }
 };
 
 // The first option keeps everything on the GPU.

@@ -58,8 +58,8 @@ StageModel::StageModel(const Variant& variant, const OptimizerCost& optimizer,
   }
 }
 
-bool StageModel::uses_fsdp() const {
-  return degrees_.shard > 1 || schedule_.offloads_state || (degrees_.dp > 1 && degrees_.pp == 1);
+bool uses_fsdp(Degrees degrees, bool offloads_state) {
+  return degrees.shard > 1 || offloads_state || (degrees.dp > 1 && degrees.pp == 1);
 }
 
 Part StageModel::sum(std::int64_t first, std::int64_t end) const {
@@ -84,7 +84,7 @@ double StageModel::peak(std::int64_t stage, const StagePlan& plan, const Holding
   const double update = gradients * optimizer_.temporary;
   const double at_ends = std::max(held.head.gradients, held.embedding.gradients);
 
-  if (!uses_fsdp()) {
+  if (!uses_fsdp(degrees_, schedule_.offloads_state)) {
     // Unless they accumulate, gradients grow as activations shrink.
     const bool accumulates = schedule_.micro_batches * schedule_.accumulation > 1;
     const double early = std::max(at_loss, in_layer + largest_.gradients) + held.head.gradients +
@@ -135,7 +135,7 @@ void StageModel::time(StagePlan& plan, const Holding& held) const {
   plan.step_seconds = gradients * (schedule_.offloads_state ? optimizer_.host_seconds * host_share
                                                             : optimizer_.seconds);
 
-  if (!uses_fsdp()) {
+  if (!uses_fsdp(degrees_, schedule_.offloads_state)) {
     plan.step_seconds += replicate;
   } else {
     const double units = real(plan.end - plan.first + 1);

@@ -62,6 +62,9 @@ struct StagePlan {
   double step_seconds = 0;  // once in each step
 };
 
+// Replicas of a pipeline need only one all-reduce in a step, so they do without.
+bool uses_fsdp(Degrees degrees, bool offloads_state);
+
 class StageModel {
  public:
   // The arguments must outlive it.
@@ -75,7 +78,6 @@ class StageModel {
  private:
   struct Holding;
 
-  [[nodiscard]] bool uses_fsdp() const;
   [[nodiscard]] Part sum(std::int64_t first, std::int64_t end) const;
   [[nodiscard]] double peak(std::int64_t stage, const StagePlan& plan, const Holding& held) const;
   void time(StagePlan& plan, const Holding& held) const;

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import sys
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -43,12 +44,22 @@ class Job:
             self.optimizer.step()
         self.optimizer.zero_grad()
 
-    def run(self) -> None:
+    def timed_steps(self, steps: int, before_update: Callable[[], object] = lambda: None) -> list[float]:
         self.model.train()
-        for index in range(self.steps):
+        seconds = []
+        for index in range(steps):
+            start = time.perf_counter()
             for _ in range(self.accumulate):
                 self.backward(index)
+            before_update()
             self.update()
+            if DEVICE == "cuda":
+                torch.cuda.synchronize()
+            seconds.append(time.perf_counter() - start)
+        return seconds
+
+    def run(self) -> None:
+        self.timed_steps(self.steps)
 
 
 def from_config(

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import statistics
 import sys
-import time
 
 import held_out
 import torch
@@ -16,15 +15,7 @@ WARM_UP = 2
 if __name__ == "__main__":
     torch.manual_seed(0)
     job = (workloads.WORKLOADS | held_out.WORKLOADS)[sys.argv[1]]()
-    job.model.train()
-    seconds = []
-    for index in range(max(job.steps, WARM_UP + 3)):
-        start = time.perf_counter()
-        for _ in range(job.accumulate):
-            job.backward(index)
-        job.update()
-        torch.cuda.synchronize()
-        seconds.append(time.perf_counter() - start)
+    seconds = job.timed_steps(max(job.steps, WARM_UP + 3))
     # A plan predicts its heaviest step.
     typical = (max if job.steps > WARM_UP + 3 else statistics.median)(seconds[WARM_UP:])
     print(json.dumps({"peak_reserved": torch.cuda.max_memory_reserved(), "seconds_per_step": typical}))

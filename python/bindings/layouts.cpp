@@ -75,6 +75,9 @@ void bind_layouts(py::module_& module) {
   py::class_<Workload>(module, "Workload")
       .def(py::init(&read_workload))
       .def("best_layout", describe_best);
+  module.def("uses_fsdp", [](std::int64_t dp, std::int64_t shard, std::int64_t pp, bool offloads) {
+    return uses_fsdp({.dp = dp, .shard = shard, .pp = pp}, offloads);
+  });
   module.def("estimate", describe_estimates);
 }
 

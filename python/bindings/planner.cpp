@@ -8,6 +8,8 @@ namespace {
 using namespace py::literals;
 using namespace planner;
 
+constexpr std::array kUpdaters{"gpu", "cpu", "cpu_overlapped"};
+
 Survey read_survey(const py::dict& source) {
   Survey survey;
   py::list ops;
@@ -64,8 +66,9 @@ class Planner {
       for (const std::size_t index : chunk.parameters) names.append(survey_.parameters[index].name);
       chunks.append(py::dict("parameters"_a = names, "weights"_a = o.weights_on_host,
                              "gradients"_a = o.gradients_on_host, "state"_a = o.state_on_host,
-                             "cpu"_a = o.cpu_update, "weight_bytes"_a = chunk.pageable,
-                             "gradient_bytes"_a = chunk.trained, "state_bytes"_a = chunk.state));
+                             "update"_a = kUpdaters.at(static_cast<std::size_t>(o.updater)),
+                             "weight_bytes"_a = chunk.pageable, "gradient_bytes"_a = chunk.trained,
+                             "state_bytes"_a = chunk.state));
     }
     const StateMode mode = solution.mode.value_or(StateMode{});
     return py::dict("segments"_a = segments, "chunks"_a = chunks,

@@ -179,11 +179,12 @@ class ConfigJob:
         kind = re.sub(r"\W", "_", self.config["model_type"])
         modules = [f"transformers.models.{kind}.modeling_{kind}", *(["peft"] if self.adapter else [])]
         try:
-            traced = trace_warm(settings, modules=modules + details.pop("modules", []), quiet=True, **details)
+            traced = trace_warm(
+                settings, modules=modules + details.pop("modules", []), quiet=True, endless=True, **details
+            )
         except ScriptFailed as error:
             raise ScriptFailed(str(error).replace("the script", f"this {kind} config's model", 1)) from None
-        own = [note for note in traced.trace.assumptions if not note.startswith("The script was stopped")]
-        traced.trace.assumptions = [*self.assumptions, *own]
+        traced.trace.assumptions = [*self.assumptions, *traced.trace.assumptions]
         return traced
 
     def trace(self, settings: Settings, batch: int, length: int, **details: Any) -> Traced:

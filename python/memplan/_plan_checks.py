@@ -12,7 +12,13 @@ from memplan.errors import BadInput, MemplanError
 
 _PLACE = ("gpu", "host")
 _ROWS = [{"module": str, "rows": range(1, 1 << 40)}]
-_CHUNK = {"weights": _PLACE, "gradients": _PLACE, "state": _PLACE, "update": ("gpu", "cpu"), "parameters": [str]}
+_CHUNK = {
+    "weights": _PLACE,
+    "gradients": _PLACE,
+    "state": _PLACE,
+    "update": ("gpu", "cpu", "cpu_overlapped"),
+    "parameters": [str],
+}
 _STATE = {
     "update_in_backward": bool,
     "fused": bool,
@@ -35,6 +41,7 @@ _FORM = {
     "inputs": {str: {str: {str: [SIZE]}}},
     "chunked_losses": _ROWS,
     "token_chunks": _ROWS,
+    "micro_batches": _ROWS,
     "segments": [{"module": str, "recompute": [str], "offload": [str]}],
     "state": (None, _STATE),
 }
@@ -53,6 +60,9 @@ def check_form(plan: Any) -> None:
             raise BadInput(f"the parameter {twice[0]!r} is in two chunks")
         if state["slots"] < 2 and any(chunk["weights"] == "host" for chunk in state["chunks"]):
             raise BadInput("weights on the host need two slots or more")
+        overlapped = [chunk for chunk in state["chunks"] if chunk["update"] == "cpu_overlapped"]
+        if any(state["update_in_backward"] or chunk["weights"] != "host" for chunk in overlapped):
+            raise BadInput("an update can overlap the next forward pass only from step(), with weights on the host")
 
 
 def _segment_faults(segment: Fields, runs: list[list[Any]]) -> list[str]:

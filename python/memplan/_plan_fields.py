@@ -27,7 +27,8 @@ def blank_plan(settings: Settings, survey: Fields, allocator: str, cap: int) -> 
         "models": survey["models"],
         "inputs": survey["inputs"],
         "chunked_losses": survey["chunked_losses"],
-        "token_chunks": [],
+        "token_chunks": survey["token_chunks"],
+        "micro_batches": survey["micro_batches"],
         "segments": [],
         "state": None,
     }
@@ -35,7 +36,7 @@ def blank_plan(settings: Settings, survey: Fields, allocator: str, cap: int) -> 
 
 def _chunk(solved: Fields) -> Fields:
     places = {key: "host" if solved[key] else "gpu" for key in ("weights", "gradients", "state")}
-    return places | {"update": "cpu" if solved["cpu"] else "gpu", "parameters": solved["parameters"]}
+    return places | {"update": solved["update"], "parameters": solved["parameters"]}
 
 
 def with_solution(blank: Fields, solution: Fields) -> Fields:
@@ -85,6 +86,8 @@ def measures_of(
     rows = [] if allocator_saving is None else [(f"allocator {plan['allocator']}", allocator_saving, 0.0)]
     if solution and untouched:
         chunked = [f"{len(plan['token_chunks'])} token-wise blocks"] if plan["token_chunks"] else []
+        if split := plan["micro_batches"]:
+            chunked.append(f"the batch of {len(split)} blocks, {max(each['rows'] for each in split)} rows at a time")
         chunked += [f"{each['module']} with its loss, {each['rows']} rows at a time" for each in plan["chunked_losses"]]
         if chunked:
             rows.append(
@@ -123,8 +126,14 @@ def _state_measures(solution: Fields, seconds: float) -> list[tuple[str, int, fl
         for what, note, size, using in (
             ("weights", "", "weight_bytes", [c for c in chunks if c["weights"]]),
             ("gradients", "", "gradient_bytes", [c for c in chunks if c["gradients"] and not solution["in_backward"]]),
-            ("optimizer state", "", "state_bytes", [c for c in chunks if c["state"] and not c["cpu"]]),
-            ("optimizer state", ", and update there", "state_bytes", [c for c in chunks if c["cpu"]]),
+            ("optimizer state", "", "state_bytes", [c for c in chunks if c["state"] and c["update"] == "gpu"]),
+            ("optimizer state", ", and update there", "state_bytes", [c for c in chunks if c["update"] == "cpu"]),
+            (
+                "optimizer state",
+                ", and update there during the next forward pass",
+                "state_bytes",
+                [c for c in chunks if c["update"] == "cpu_overlapped"],
+            ),
         )
         if using
     ]

@@ -11,12 +11,11 @@ from memplan import _core
 from memplan._plan import Plan
 from memplan._plan_checks import check_against_survey
 from memplan._plan_fields import Fields, blank_plan, curve_point, measures_of, segments_for, with_solution
-from memplan._predict import scenario_for
-from memplan._scenarios import without_limit
+from memplan._scenarios import scenario_for, without_limit
 from memplan._settings import Settings
 from memplan._sizes import format_size, parse_size
 from memplan._trace_script import Traced
-from memplan.errors import DoesNotFit
+from memplan.errors import BadInput, DoesNotFit
 
 _EXPANDABLE = "expandable_segments:True"
 # Expandable segments can pass their cap by one page.
@@ -24,22 +23,29 @@ _PAGE = 20 << 20
 _FINALISTS = 6
 _CURVE_POINTS = 6
 _HARMLESS_RETRIES = 2
+_NO_WISHES: Fields = {"logit_bytes": 0, "token_chunks": [], "micro_batches": []}
 
 
 @dataclasses.dataclass(frozen=True)
 class Limits:
+    """What a plan may use, and what it may change."""
+
     device: int
     host: int
+    exact: bool
+    micro_batches: bool
     assumptions: list[str]
 
     @staticmethod
-    def parse(settings: Settings, host_budget: str | int | None) -> Limits:
+    def parse(settings: Settings, host_budget: str | int | None, exact: bool, micro_batches: bool) -> Limits:
+        if exact and micro_batches:
+            raise BadInput("micro-batches change the mathematics, so a plan with them cannot be exact")
         gpu, here = settings.gpu, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         device = min(settings.budget or gpu.total_memory, gpu.total_memory - gpu.context - gpu.context_margin)
         if host_budget is not None:
-            return Limits(device, parse_size(host_budget, here), [])
+            return Limits(device, parse_size(host_budget, here), exact, micro_batches, [])
         note = "No host budget was given, so the host is taken to have room for what the plan puts there."
-        return Limits(device, 1 << 50, [note])
+        return Limits(device, 1 << 50, exact, micro_batches, [note])
 
 
 @dataclasses.dataclass
@@ -55,10 +61,8 @@ class _Finalist:
 
 
 class _Planning:
-    def __init__(
-        self, plain: Traced, trace: Callable[..., Traced], settings: Settings, limits: Limits, exact: bool
-    ) -> None:
-        self._plain, self._trace, self._settings, self._limits, self._exact = plain, trace, settings, limits, exact
+    def __init__(self, plain: Traced, trace: Callable[..., Traced], settings: Settings, limits: Limits) -> None:
+        self._plain, self._trace, self._settings, self._limits = plain, trace, settings, limits
         self._notes = [*settings.assumptions, *plain.trace.assumptions]
         self._own_allocator = plain.trace.properties["allocator"]
         self._allocator = _EXPANDABLE if settings.allocator is None else settings.allocator
@@ -111,6 +115,11 @@ class _Planning:
             found = [search.fastest(budget, self._limits.host, effort=150) for budget in budgets]
             fields["curve"] = [curve_point(each, overhead) for each in found if each]
             self._notes += self._limits.assumptions if solution["host_bytes"] else []
+        if fields["micro_batches"]:
+            self._notes.append(
+                "The first dimension of a block's input is taken to hold independent rows. Batch statistics "
+                "are those of a micro-batch, and random draws differ."
+            )
         fields["assumptions"] = self._notes
         return Plan(fields), best.traced
 
@@ -146,10 +155,7 @@ class _Planning:
         return best[:2] if best else last
 
     def run(self) -> tuple[Plan, Traced]:
-        wishes: Fields = {
-            "logit_bytes": 0 if self._exact else min(self._limits.device // 32, 1 << 30),
-            "token_chunks": [],
-        }
+        wishes = _NO_WISHES | {"logit_bytes": 0 if self._limits.exact else min(self._limits.device // 32, 1 << 30)}
         traced, survey = self._survey(wishes)
         for allocator in dict.fromkeys((self._own_allocator, self._allocator)):
             blank: Fields = self._blank(survey, allocator) | {"chunked_losses": []}
@@ -163,23 +169,30 @@ class _Planning:
                 "The optimizer is not one that can be stepped in parts, so the model's state stays on the GPU."
             )
         while True:
-            search = _core.Planner(traced.trace, survey, self._settings.gpu, self._exact)
-            blank = self._blank(survey, self._allocator) | {"token_chunks": wishes["token_chunks"]}
+            search = _core.Planner(traced.trace, survey, self._settings.gpu, self._limits.exact)
+            blank = self._blank(survey, self._allocator)
             outcome = self._confirm(blank, survey, search)
             if isinstance(outcome, tuple):
                 return self._finish(*outcome, search)
-            if self._exact or wishes["token_chunks"] or not survey["token_wise"]:
+            if not (further := self._last_resort(survey)):
                 raise self._floor(blank, search)
-            room = self._limits.device // 64
-            wishes["token_chunks"] = [
-                {"module": path, "rows": max(64, room // widest // 64 * 64)}
-                for path, widest in survey["token_wise"].items()
-            ]
+            wishes |= further
             traced, survey = self._survey(wishes)
+
+    def _last_resort(self, survey: Fields) -> Fields:
+        """Token chunks, and after them ever smaller micro-batches."""
+        if not self._limits.exact and not survey["token_chunks"] and survey["token_wise"]:
+            room = self._limits.device // 64
+            rows = {path: max(64, room // widest // 64 * 64) for path, widest in survey["token_wise"].items()}
+            return {"token_chunks": [{"module": path, "rows": count} for path, count in rows.items()]}
+        rows = survey["batches"] | {each["module"]: each["rows"] for each in survey["micro_batches"]}
+        if not self._limits.micro_batches or max(rows.values(), default=0) <= 1:
+            return {}
+        return {"micro_batches": [{"module": path, "rows": -(-count // 2)} for path, count in rows.items()]}
 
     def follow(self, choices: Mapping[str, str]) -> tuple[Plan, Traced]:
         """Checks and predicts what another planner chose."""
-        survey = self._survey({"logit_bytes": 0, "token_chunks": []})[1]
+        survey = self._survey(dict(_NO_WISHES))[1]
         fields = self._blank(survey, self._allocator) | {"segments": segments_for(choices, survey)}
         check_against_survey(fields, survey, leaves_gradients_alone=False)
         chosen = self._judge(fields, self._trace(plan=fields))
@@ -216,9 +229,8 @@ def make_plan(
     trace: Callable[..., Traced],
     settings: Settings,
     limits: Limits,
-    exact: bool,
     choices: Mapping[str, str] | None = None,
 ) -> tuple[Plan, Traced]:
     """The plan and its trace. `trace` runs the program again, with a `survey` or under a `plan`."""
-    planning = _Planning(plain, trace, settings, limits, exact)
+    planning = _Planning(plain, trace, settings, limits)
     return planning.run() if choices is None else planning.follow(choices)

@@ -9,6 +9,7 @@ from memplan import _core
 from memplan._explain.causes import Shortage, remedies
 from memplan._gpu_profile import GpuProfile
 from memplan._gpus import built_in_gpus
+from memplan._scenarios import scenario_for
 from memplan._sizes import format_size
 from memplan.report import Report
 
@@ -32,10 +33,6 @@ def _assumptions(gpu: GpuProfile, predicted: dict[str, Any], budget: int | None)
             "to slower algorithms that need none."
         )
     return found
-
-
-def scenario_for(gpu: GpuProfile, allocator: str, budget: int | None) -> _core.Scenario:
-    return _core.Scenario(allocator, gpu.total_memory, gpu.context, gpu.context_margin, budget)
 
 
 def located(trace: _core.Trace, entry: dict[str, Any]) -> dict[str, Any]:

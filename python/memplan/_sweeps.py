@@ -9,7 +9,7 @@ from memplan._estimates import Estimate, Estimates
 from memplan._gpus import known_gpus
 from memplan._largest import find_largest
 from memplan._model_config import ConfigJob
-from memplan._predict import scenario_for
+from memplan._scenarios import scenario_for
 from memplan._settings import Settings
 from memplan._sizes import format_size
 from memplan._trace_script import Traced

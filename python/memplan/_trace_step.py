@@ -66,6 +66,7 @@ def plan(
     steps: int = DEFAULT_STEPS,
     routing: str = "balanced",
     exact: bool = False,
+    micro_batches: bool = False,
     choices: Mapping[str, str] | None = None,
 ) -> Plan:
     """Finds the fastest way to make `step` fit the budget, with no GPU. Raises DoesNotFit if there is none.
@@ -75,5 +76,5 @@ def plan(
     """
     settings = Settings.parse(gpu, budget, allocator, steps, routing)
     run = _tracer_for(model, optimizer, step, settings)
-    limits = Limits.parse(settings, host_budget)
-    return make_plan(run(), functools.partial(run, quiet=True), settings, limits, exact, choices)[0]
+    limits = Limits.parse(settings, host_budget, exact, micro_batches)
+    return make_plan(run(), functools.partial(run, quiet=True), settings, limits, choices)[0]

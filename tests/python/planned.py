@@ -45,7 +45,7 @@ class Model(nn.Module):
         return self.head(x)
 
 
-def plan_for(model, seed=None, chunks=None, loss_rows=None, tokens=(), **state):
+def plan_for(model, seed=None, chunks=None, loss_rows=None, tokens=(), batches=(), **state):
     """`seed` draws what is recomputed and offloaded. `chunks` lists (weights, gradients, state, update) in turn."""
     rng, names = random.Random(seed), [name for name, _ in model.named_modules(prefix="M")]
 
@@ -70,6 +70,7 @@ def plan_for(model, seed=None, chunks=None, loss_rows=None, tokens=(), **state):
         "models": [{"name": "M", "signature": structure.signature_of(model)}],
         "chunked_losses": [{"module": "M.head", "rows": loss_rows}] if loss_rows else [],
         "token_chunks": [{"module": name, "rows": 7} for name in tokens],
+        "micro_batches": [{"module": name, "rows": 2} for name in batches],
         "segments": segments,
         "state": {"update_in_backward": False, "fused": False, "chunk_bytes": 1 << 20, "slots": 3, "prefetch": 1, "chunks": packed} | state if chunks else None,
     }  # fmt: skip

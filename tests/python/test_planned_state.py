@@ -1,11 +1,15 @@
 """Weights, gradients and optimizer state on the host leave training as it was."""
 
 import copy
+import functools
 import io
+import threading
+import time
 
 import pytest
 import torch
 from memplan import BadInput, Unsupported
+from memplan._executor.partial_step import PartialStep
 from planned import VOCABULARY, Model, assert_same, delay_copies, next_token_loss, plan_for, train
 
 ON_GPU = [
@@ -15,6 +19,7 @@ ON_GPU = [
     ("gpu", "gpu", "gpu", "gpu"),
 ]
 ON_CPU = [("gpu", "host", "host", "cpu"), ("host", "host", "host", "cpu"), *ON_GPU[:2]]
+OVERLAPPED = [("host", "host", "host", "cpu_overlapped")] * 2 + ON_CPU[:1] + ON_GPU[:1]
 OPTIMIZERS = {
     "adamw": torch.optim.AdamW,
     "fused": lambda groups: torch.optim.AdamW(groups, fused=True),
@@ -66,12 +71,38 @@ def test_cpu_updates_differ_by_rounding(torch_device, monkeypatch, in_backward, 
     assert_same(train(model, stepper), expected, 2e-4)
 
 
-@pytest.mark.parametrize("chunks", [ON_GPU, ON_CPU], ids=["gpu", "cpu"])
+@pytest.mark.parametrize("habit", ["clipping", "scaler", "zeroing"])
+def test_an_update_outlasts_step_and_whatever_needs_it_waits(torch_device, monkeypatch, habit):
+    finished, original = [], PartialStep.run
+
+    def slowly(step, updates):
+        time.sleep(0.02 * (threading.current_thread() is not threading.main_thread()))
+        original(step, updates)
+        finished.append(step)
+
+    def run(planned):
+        model, optimizer = build(torch_device, "fused" if habit == "scaler" else "adamw")
+        if habit == "zeroing":
+            optimizer.zero_grad = functools.partial(optimizer.zero_grad, set_to_none=False)
+        if planned:
+            plan_for(model, None, OVERLAPPED).apply(model, optimizer)
+            optimizer.register_step_post_hook(lambda *_: finished.clear())
+        scaler = torch.amp.GradScaler(torch_device.type) if habit == "scaler" else None
+        found = train(model, optimizer, clip=habit == "clipping" and 0.5, scaler=scaler)
+        return found, optimizer.state_dict()["state"]
+
+    monkeypatch.setattr(PartialStep, "run", slowly)
+    delay_copies(monkeypatch)
+    assert_same(run(True), run(False), 2e-4)
+    assert finished
+
+
+@pytest.mark.parametrize("chunks", [ON_GPU, ON_CPU, OVERLAPPED], ids=["gpu", "cpu", "overlapped"])
 def test_a_checkpoint_resumes_with_or_without_the_plan_and_a_plan_can_be_removed(torch_device, chunks):
     tolerance = 0 if chunks is ON_GPU else 1e-3
     expected = train(*build(torch_device, tied=False), steps=4)["weights"]
     model, optimizer = build(torch_device, tied=False)
-    plan = plan_for(model, 1, chunks, update_in_backward=True)
+    plan = plan_for(model, 1, chunks, update_in_backward=chunks is not OVERLAPPED)
     with plan.apply(model, optimizer):
         train(model, optimizer, steps=2)
         torch.save([model.state_dict(), optimizer.state_dict()], file := io.BytesIO())

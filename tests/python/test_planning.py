@@ -151,6 +151,10 @@ def test_a_damaged_plan_is_refused_with_the_field():
         (json.dumps(good | {"cap": -1}), "plan.cap"),
         (json.dumps(good | {"state": good["state"] | {"slots": 1}}), "two slots"),
         (
+            json.dumps(good).replace('"update": "gpu"', '"update": "cpu_overlapped"').replace('"host"', '"gpu"'),
+            "can overlap",
+        ),
+        (
             json.dumps(good | {"segments": [{"module": "M", "recompute": [1], "offload": []}]}),
             r"segments\[0\].recompute",
         ),

@@ -4,6 +4,7 @@ import memplan
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 
 def job(device):
@@ -44,6 +45,13 @@ def test_the_caller_is_untouched():
     assert report.out_of_memory and "DOES NOT FIT on t4" in str(report)
     assert all(map(torch.equal, weights, model.parameters())) and torch.equal(random_state, torch.get_rng_state())
     assert {state["step"].item() for state in optimizer.state.values()} == {1}
+
+
+def test_a_checkpoint_may_be_given_a_tensor_on_the_cpu():
+    def step(model):
+        return checkpoint(model, torch.randn(512, 784), use_reentrant=False)
+
+    assert memplan.trace(*job("cpu")[:2], step, gpu="h100", steps=2).breakdown["optimizer_state"]
 
 
 def test_steps_may_take_the_model_make_their_batch_and_return_a_loss():

@@ -56,6 +56,9 @@ def plan(
     steps: options.Steps = str(DEFAULT_STEPS),
     routing: options.Routing = "balanced",
     exact: Annotated[bool, typer.Option("--exact", help="Choose nothing that changes rounding.")] = False,
+    micro_batches: Annotated[
+        bool, typer.Option("--micro-batches", help="If nothing else fits, split the batch inside blocks.")
+    ] = False,
     batch: Annotated[str | None, typer.Option(metavar="N", help="With a config: rows in each pass.")] = None,
     seq: Annotated[str | None, typer.Option(metavar="N", help="With a config: tokens in each row.")] = None,
     dtype: configs.Dtype = None,
@@ -73,7 +76,7 @@ def plan(
     Example: memplan plan --budget 24GiB -o plan.json train.py --batch-size 8
     """
     settings = Settings.parse(gpu, budget, allocator, steps, routing)
-    limits = Limits.parse(settings, host_budget)
+    limits = Limits.parse(settings, host_budget, exact, micro_batches)
     check_outputs(Path(script), output, json, html)
     again: Callable[..., Traced]
     if _is_config(script):
@@ -94,7 +97,7 @@ def plan(
             trace_warm, settings, argv=[script, *(arguments or [])], modules=plain.libraries, quiet=True
         )
     try:
-        found, traced = make_plan(plain, again, settings, limits, exact)
+        found, traced = make_plan(plain, again, settings, limits)
     except DoesNotFit as refusal:
         if json or html:
             Outputs(json, html).save(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
+from concurrent.futures import Executor, Future
 from typing import Any
 
 import torch
@@ -57,10 +57,11 @@ _WEIGHT, _GRADIENT = " weight", " gradient"
 class Chunk:
     def __init__(self, link: Link, members: list[Member], plan: dict[str, Any], is_oversize: bool) -> None:
         self._link, self.members, self.is_oversize = link, members, is_oversize
-        self.on_cpu = plan["update"] == "cpu"
+        self.on_cpu, self._overlaps = plan["update"] != "gpu", plan["update"] == "cpu_overlapped"
         self.gradients_on_host = plan["gradients"] == "host" or self.on_cpu
         self.state_on_host = plan["state"] == "host" or self.on_cpu
         self._arriving: list[Transfer] = []
+        self._overlapped: Future[list[Transfer]] | None = None
 
     def _mirror(self, member: Member, key: str, like: torch.Tensor) -> Mirror:
         if key not in member.mirrors or not member.mirrors[key].matches(like):
@@ -69,6 +70,7 @@ class Chunk:
 
     def send_gradients(self) -> list[Transfer]:
         """Each .grad becomes a paged tensor, which clipping and accumulation can go on using."""
+        self.finish_overlapped()
         transfers = []
         for member in self.members:
             if is_movable(gradient := member.parameter.grad):
@@ -140,47 +142,73 @@ class Chunk:
         self._arriving = []
         return leaving
 
-    def update_on_cpu(
-        self, members: list[Member], step: PartialStep
-    ) -> tuple[list[Transfer], Callable[[], list[Transfer]]]:
-        """The copies that it started, and the rest of the work, which may run on another thread."""
-        link, leaving = self._link, self.send_gradients()
-        gradients = [member.parameter.grad for member in members]
+    def leave_for_cpu(self, members: list[Member]) -> list[Transfer]:
+        """Starts to send what their update needs."""
+        leaving = self.send_gradients()
         for member in members:
             parameter = member.parameter
             if not isinstance(parameter, Paged) and member.mirrored_version != version(parameter):
-                leaving.append(link.send(Span.of(parameter), self._mirror(member, _WEIGHT, parameter).host))
+                leaving.append(self._link.send(Span.of(parameter), self._mirror(member, _WEIGHT, parameter).host))
             torch.autograd.graph.increment_version(parameter)
             member.mirrored_version = version(parameter)
-        arrived, stream = [transfer.done for transfer in leaving], link.current()
-        states = [member.optimizer.state[member.parameter] for member in members]
+        return leaving
+
+    def can_overlap(self, member: Member) -> bool:
+        """Every use of a paged tensor goes through its home, which can wait."""
+        return self._overlaps and isinstance(member.parameter, Paged) and isinstance(member.parameter.grad, Paged)
+
+    def update_on_cpu(
+        self, members: list[Member], step: PartialStep, sent: list[Transfer], thread: Executor
+    ) -> Future[list[Transfer]]:
+        """Its result is the copies that bring the weights back."""
+        arrived, stream = [transfer.done for transfer in sent], self._link.current()
+        gradients = [member.parameter.grad for member in members]
 
         def work() -> list[Transfer]:
             for event in filter(None, arrived):
                 event.synchronize()
-            updates = []
-            for member, gradient, state in zip(members, gradients, states, strict=True):
-                parameter = member.parameter
-                weight = (
-                    parameter.within(parameter.place.home.on_host())
-                    if isinstance(parameter, Paged)
-                    else member.mirrors[_WEIGHT].tensor
-                )
-                assert gradient is not None
-                on_host = (
-                    gradient.within(gradient.place.home.on_host()) if isinstance(gradient, Paged) else gradient.cpu()
-                )
-                state.update({key: value.cpu() for key, value in state.items() if isinstance(value, torch.Tensor)})
-                updates.append(Update(member.group, weight, on_host, state))
-            step.run(updates)
-            returning = []
-            for member in members:
-                if isinstance(member.parameter, Paged) and isinstance(home := member.parameter.place.home, ChunkHome):
-                    home.forget_copy()
-                else:
-                    returning.append(
-                        link.fetch(member.mirrors[_WEIGHT].host, Span.of(member.parameter), [stream], at_once=True)
-                    )
-            return returning
+            return self._run_on_cpu(members, step, list(map(_on_cpu, members, gradients)), stream)
 
-        return leaving, list if link.is_traced else work
+        return thread.submit(list if self._link.is_traced else work)
+
+    def overlap_update(self, members: list[Member], step: PartialStep, thread: Executor) -> None:
+        """Starts an update that goes on after step() has returned."""
+        if self._link.is_traced:
+            return
+        updates = [_on_cpu(member, member.parameter.grad) for member in members]
+        step.copy_settings()
+        self._overlapped = thread.submit(self._run_on_cpu, members, step, updates, self._link.current())
+        for member in members:
+            for tensor in (member.parameter, member.parameter.grad):
+                assert isinstance(tensor, Paged)
+                tensor.place.home.update = self._overlapped
+
+    def finish_overlapped(self) -> None:
+        if self._overlapped:
+            self._overlapped.result()
+
+    def _run_on_cpu(
+        self, members: list[Member], step: PartialStep, updates: list[Update], stream: int
+    ) -> list[Transfer]:
+        step.run(updates)
+        returning = []
+        for member in members:
+            if isinstance(member.parameter, Paged) and isinstance(home := member.parameter.place.home, ChunkHome):
+                home.forget_copy()
+            else:
+                returning.append(
+                    self._link.fetch(member.mirrors[_WEIGHT].host, Span.of(member.parameter), [stream], at_once=True)
+                )
+        return returning
+
+
+def _on_cpu(member: Member, gradient: torch.Tensor | None) -> Update:
+    parameter, state = member.parameter, member.optimizer.state[member.parameter]
+    assert gradient is not None
+    state.update({key: value.cpu() for key, value in state.items() if isinstance(value, torch.Tensor)})
+    return Update(
+        member.group,
+        parameter.on_host() if isinstance(parameter, Paged) else member.mirrors[_WEIGHT].tensor,
+        gradient.on_host() if isinstance(gradient, Paged) else gradient.cpu(),
+        state,
+    )

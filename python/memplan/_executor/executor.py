@@ -19,6 +19,7 @@ from memplan._executor.chunk import Chunk, Member
 from memplan._executor.lazy_logits import project_lazily
 from memplan._executor.link import Link
 from memplan._executor.loading import Loader
+from memplan._executor.micro_batches import in_micro_batches
 from memplan._executor.paged import Paged
 from memplan._executor.partial_step import is_separable
 from memplan._executor.tape import Tape
@@ -51,6 +52,7 @@ class Executor:
         self._decisions = {each["module"]: Decisions(each["recompute"], each["offload"]) for each in plan["segments"]}
         self._loss_rows = {each["module"]: each["rows"] for each in plan["chunked_losses"]}
         self._token_rows = {each["module"]: each["rows"] for each in plan["token_chunks"]}
+        self._batch_rows = {each["module"]: each["rows"] for each in plan["micro_batches"]}
         self._state: Fields = plan["state"] or {"chunks": []}
         self._paged_chunks = sum(chunk["weights"] == "host" for chunk in self._state["chunks"])
         self.loader = Loader(self.link_for, spills=False) if self._paged_chunks else None
@@ -81,7 +83,7 @@ class Executor:
         self._assign_chunks()
 
     def intercepts(self, path: str, module: nn.Module) -> bool:
-        return path in self._loss_rows or path in self._token_rows
+        return path in self._loss_rows or path in self._token_rows or path in self._batch_rows
 
     def watch(self, optimizer: Optimizer) -> None:
         self._optimizers.append(weakref.ref(optimizer))
@@ -198,6 +200,8 @@ class Executor:
     def run_module(
         self, module: nn.Module, path: str, call: Callable[..., Any], args: tuple[Any, ...], kwargs: Fields
     ) -> Any:
+        if path in self._batch_rows:
+            return in_micro_batches(module, call, self._batch_rows[path], args, kwargs)
         if path in self._token_rows:
             return in_token_chunks(call, self._token_rows[path], args, kwargs)
         is_simple = len(args) == 1 and not kwargs and type(args[0]) is torch.Tensor and args[0].dim() > 1

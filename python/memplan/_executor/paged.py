@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import abc
 import contextlib
 import dataclasses
 from collections.abc import Iterator
-from typing import Any, Protocol
+from concurrent.futures import Future
+from typing import Any
 
 import torch
 
@@ -23,33 +25,45 @@ from memplan._executor.torch_internals import (
 from memplan.errors import Unsupported
 
 
-class Home(Protocol):
-    link: Link
+class Home(abc.ABC):
+    """Where a paged tensor's bytes live."""
 
+    def __init__(self, link: Link) -> None:
+        self.link = link
+        self.update: Future[Any] | None = None  # on the CPU, which every use waits for
+
+    def _wait_for_update(self) -> None:
+        if self.update:
+            self.update.result()
+
+    @abc.abstractmethod
     def on_device(self, modifies: bool) -> contextlib.AbstractContextManager[tuple[torch.Tensor, int]]:
         """A buffer, and the offset in it of the home's bytes."""
 
+    @abc.abstractmethod
     def on_host(self) -> torch.Tensor:
         """The bytes, which are current until the next use on the device."""
 
 
-@dataclasses.dataclass
-class LooseHome:
+class LooseHome(Home):
     """Memory of its own, which is copied in, and back out, around each use."""
 
-    link: Link
-    host: Host
+    def __init__(self, link: Link, host: Host) -> None:
+        super().__init__(link)
+        self._host = host
 
     @contextlib.contextmanager
     def on_device(self, modifies: bool) -> Iterator[tuple[torch.Tensor, int]]:
-        buffer = torch.empty(self.host.size, dtype=torch.uint8, device=self.link.device)
-        self.link.fetch(self.host, Span.of(buffer)).finish()
+        self._wait_for_update()
+        buffer = torch.empty(self._host.size, dtype=torch.uint8, device=self.link.device)
+        self.link.fetch(self._host, Span.of(buffer)).finish()
         yield buffer, 0
         if modifies:
-            self.link.send(Span.of(buffer), self.host).finish()
+            self.link.send(Span.of(buffer), self._host).finish()
 
     def on_host(self) -> torch.Tensor:
-        return self.host.tensor()
+        self._wait_for_update()
+        return self._host.tensor()
 
 
 @dataclasses.dataclass
@@ -82,8 +96,11 @@ class Paged(torch.Tensor):
         start = (offset + self.place.offset) // self.element_size() + int(self.storage_offset())
         return view_of(buffer.untyped_storage(), self.dtype, start, self.shape, self.stride())
 
+    def on_host(self) -> torch.Tensor:
+        return self.within(self.place.home.on_host())
+
     def to_host(self) -> torch.Tensor:
-        return self.within(self.place.home.on_host()).clone()
+        return self.on_host().clone()
 
     def _as_ordinary(self, copy: torch.Tensor) -> torch.Tensor:
         return torch.nn.Parameter(copy, self.requires_grad) if isinstance(self, torch.nn.Parameter) else copy

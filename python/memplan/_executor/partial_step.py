@@ -52,6 +52,12 @@ class PartialStep:
         vars(self._optimizer).update({name: value for name, value in vars(optimizer).items() if name != "step"})
         self._groups = [settings_of(group) | ({"fused": True} if fuse else {}) for group in optimizer.param_groups]
 
+    def copy_settings(self) -> None:
+        """A scheduler or a GradScaler may write to those that are tensors."""
+        for settings in (*self._groups, vars(self._optimizer)):
+            tensors = {key: value for key, value in settings.items() if isinstance(value, torch.Tensor)}
+            settings.update({key: value.to("cpu", copy=True) for key, value in tensors.items()})
+
     def run(self, updates: list[Update]) -> None:
         optimizer, device = self._optimizer, updates[0].weight.device
         groups: list[dict[str, Any]] = [group | {"params": []} for group in self._groups]

@@ -12,14 +12,16 @@ from torch import nn
 from torch._prims_common import is_non_overlapping_and_dense_or_false as is_dense
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _foreach_utils, _python_dispatch
-from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves, tree_map_only
+from torch.utils._pytree import keystr, tree_flatten, tree_flatten_with_path, tree_leaves, tree_map, tree_map_only
 
 __all__ = [
     "StorageWeakRef",
     "is_dense",
     "keystr",
+    "tree_flatten",
     "tree_flatten_with_path",
     "tree_leaves",
+    "tree_map",
     "tree_map_only",
 ]
 

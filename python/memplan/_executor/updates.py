@@ -36,6 +36,7 @@ class Updates:
         self._leaving_is_large = False
         self._thread = ThreadPoolExecutor(1, "memplan-updates")
         self._on_cpu: list[Future[list[Transfer]]] = []
+        self._to_overlap: list[tuple[Chunk, list[Member]]] = []
         self._hidden: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._applied_with: list[dict[str, Any]] | None = None
         self._loading: list[tuple[Chunk, Member, str, torch.Tensor]] = []
@@ -108,8 +109,11 @@ class Updates:
         self._finish_leaving(chunk.state_on_host or chunk.gradients_on_host)
         step = PartialStep(self._optimizer, self._fuse)
         if chunk.on_cpu:
-            leaving, work = chunk.update_on_cpu(members, step)
-            self._on_cpu.append(self._thread.submit(work))
+            leaving = chunk.leave_for_cpu(members)
+            if later := [member for member in members if chunk.can_overlap(member)]:
+                self._to_overlap.append((chunk, later))
+            if now := [member for member in members if member not in later]:
+                self._on_cpu.append(chunk.update_on_cpu(now, step, leaving, self._thread))
         else:
             leaving = chunk.update_on_gpu(members, step)
         self._leave(chunk, leaving)
@@ -121,6 +125,10 @@ class Updates:
         running, self._on_cpu = self._on_cpu, []
         for transfer in itertools.chain.from_iterable(future.result() for future in running):
             transfer.finish()
+        # Gradients come in the opposite order to that in which the forward pass needs the weights.
+        while self._to_overlap:
+            chunk, members = self._to_overlap.pop()
+            chunk.overlap_update(members, PartialStep(self._optimizer, self._fuse), self._thread)
         for chunk in self._chunks:
             chunk.drop_prefetched()
         self._chunks = list(dict.fromkeys([*self._done, *self._chunks]))
@@ -168,6 +176,8 @@ class Updates:
         """Makes the state on the host current."""
         for future in self._on_cpu:
             future.result()
+        for chunk in self._chunks:
+            chunk.finish_overlapped()
         self._link.synchronize()
 
     def _before_load(self, optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:

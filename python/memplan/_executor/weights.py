@@ -10,7 +10,7 @@ import torch
 
 from memplan import runtime
 from memplan._executor.link import Host, Link, Span
-from memplan._executor.paged import LooseHome, Paged, Place
+from memplan._executor.paged import Home, LooseHome, Paged, Place
 from memplan._executor.torch_internals import become, unobserved
 from memplan.errors import BadInput
 
@@ -42,12 +42,14 @@ def plain_state(_: object, state: MutableMapping[str, Any], *__: object) -> None
             state[key] = copies[id(value.place)]
 
 
-class ChunkHome:
+class ChunkHome(Home):
     def __init__(self, pager: Pager, number: int) -> None:
-        self.link, self._pager, self._number = pager.link, pager, number
+        super().__init__(pager.link)
+        self._pager, self._number = pager, number
 
     @contextlib.contextmanager
     def on_device(self, modifies: bool) -> Iterator[tuple[torch.Tensor, int]]:
+        self._wait_for_update()
         pager, store = self._pager, self._pager.store
         if store is None:
             yield pager.slots, 0
@@ -72,6 +74,7 @@ class ChunkHome:
         return Host(store.on_host(self._number) if store else None, self._pager.chunk_bytes)
 
     def on_host(self) -> torch.Tensor:
+        self._wait_for_update()
         return self._host().tensor()
 
     def forget_copy(self) -> None:
@@ -102,10 +105,7 @@ class Pager:
             with unobserved():
                 paged = Paged.over(Place(home, offset, parameter.nbytes), parameter)
                 if not self.link.is_traced:
-                    source = (
-                        parameter.within(parameter.place.home.on_host()) if isinstance(parameter, Paged) else parameter
-                    )
-                    paged.within(home.on_host()).copy_(source)
+                    paged.on_host().copy_(parameter.on_host() if isinstance(parameter, Paged) else parameter)
                 become(parameter, paged)
             offset += -(-parameter.nbytes // _ALIGNMENT) * _ALIGNMENT
 

@@ -9,7 +9,8 @@ from memplan import _core
 from memplan._explain.causes import Shortage, remedies
 from memplan._explain.error_text import read_message
 from memplan._gpu_profile import GpuProfile
-from memplan._predict import find_growth, located, scenario_for
+from memplan._predict import find_growth, located
+from memplan._scenarios import scenario_for
 from memplan._sizes import format_size
 
 Fields = dict[str, Any]

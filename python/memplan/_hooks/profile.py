@@ -22,7 +22,7 @@ from memplan._explain.explanation import explain_text, explain_trace
 from memplan._explain.text import render
 from memplan._files import printable, write_atomically
 from memplan._hooks.recording import Recording, gpu_name, limit_of
-from memplan._hooks.rehearsal import Rehearsal, size_of, unwrapped
+from memplan._hooks.rehearsal import Rehearsal, inner_optimizer, size_of, unwrapped
 from memplan._plan import Plan
 from memplan._sources import classify
 from memplan.errors import BadInput, MemplanError
@@ -70,8 +70,7 @@ class Profile:
     ) -> None:
         if not isinstance(model, nn.Module):
             raise BadInput(f"model must be a torch.nn.Module, not {type(model).__name__}")
-        # Accelerate and Lightning wrap the optimizer.
-        self._model, self._optimizer = model, getattr(optimizer, "optimizer", optimizer)
+        self._model, self._optimizer = model, inner_optimizer(optimizer)
         self._schedule = schedule or (lambda _: ProfilerAction.RECORD)
         self._on_trace_ready, self._gpu = on_trace_ready, gpu
         self._on_op, self._on_module, self._on_step, self._on_peak = on_op, on_module, on_step, on_peak

@@ -108,12 +108,13 @@ class Recording:
     def report(self) -> Report:
         trace, (allocated, reserved), ends = self.trace(), self.log.peaks(), self._step_ends
         notes = [*self._notes, "Both peaks are measured. The rest is from a replay, which starts with an empty cache."]
-        report = build_report(trace, self.gpu, trace.properties["allocator"], limit_of(self._device), notes)
+        limit = limit_of(self._device)
+        budget = limit if limit and limit <= self.gpu.total_memory - self.gpu.context else None
+        report = build_report(trace, self.gpu, trace.properties["allocator"], budget, notes)
         seconds = (ends[-1] - ends[0]) / (len(ends) - 1) if ends[1:] else None
         return report._with(
             peak_allocated=allocated,
             peak_reserved=reserved,
             peak_process=reserved + self.gpu.context,
             seconds_per_step=seconds,
-            assumptions=[note for note in report.assumptions if not note.startswith("The budget is more")],
         )

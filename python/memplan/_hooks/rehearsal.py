@@ -23,6 +23,11 @@ def _plain(value: Any) -> Any:
     return dict(value) if isinstance(value, Mapping) else value
 
 
+def inner_optimizer(optimizer: Any) -> Any:
+    """Accelerate and Lightning wrap it."""
+    return getattr(optimizer, "optimizer", optimizer)
+
+
 def size_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
     return sum(leaf.numel() for leaf in tree_leaves(([*map(_plain, args)], kwargs)) if isinstance(leaf, torch.Tensor))
 

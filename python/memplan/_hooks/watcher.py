@@ -12,7 +12,7 @@ from torch import nn
 from memplan import _trace_step
 from memplan._hooks.profile import Profile
 from memplan._hooks.recording import gpu_name, limit_of
-from memplan._hooks.rehearsal import Rehearsal, unwrapped
+from memplan._hooks.rehearsal import Rehearsal, inner_optimizer, unwrapped
 from memplan.errors import DoesNotFit, MemplanError
 from memplan.report import Report
 
@@ -34,7 +34,7 @@ class Watcher:
         gpu, budget = self._options.get("gpu") or gpu_name(device), self._budget or limit_of(device)
         try:
             with unwrapped(model):
-                inner = getattr(optimizer, "optimizer", optimizer)
+                inner = inner_optimizer(optimizer)
                 self.predicted = _trace_step.trace(model, inner, step, gpu=gpu, budget=budget, steps=3)
         except MemplanError as error:
             warnings.warn(f"memplan could not check whether the run fits: {error}", stacklevel=2)

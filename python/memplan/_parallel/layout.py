@@ -21,6 +21,10 @@ if TYPE_CHECKING:
 Fields = dict[str, Any]
 FORMAT = 1
 DEGREES = ("dp", "shard", "tp", "pp")
+# The styles of tensor parallelism, as transformers names them.
+COLUMNS = ("colwise", "colwise_gather_output")
+ROWS = ("rowwise", "rowwise_split_input")
+SUMMED = "replicated_with_grad_allreduce"
 _MAX_BYTES = 64 << 20
 _COUNT = range(1, 1 << 40)
 _HALF = ("bfloat16", "float16")
@@ -34,12 +38,11 @@ _LAYOUT = dict.fromkeys((*DEGREES, "micro_batch", "micro_batches", "accumulation
     "seconds_per_step": NUMBER,
     "confirmed": bool,
 }
-_STYLES = ("colwise", "colwise_gather_output", "rowwise", "rowwise_split_input", "replicated_with_grad_allreduce")
 _MODEL = {
     "signature": str,
     **{name: [str] for name in ("layers", "embeddings", "last", "early", "late")},
     "head": (None, str),
-    "tensor_plan": {str: _STYLES},
+    "tensor_plan": {str: (*COLUMNS, *ROWS, SUMMED)},
     "hidden": (None, {"shape": [SIZE], "dtype": ("float32", "float64", *_HALF)}),
     "layer_outputs": range(100),
 }

@@ -10,7 +10,7 @@ from memplan import _core
 from memplan._parallel.layout import DEGREES, FORMAT, Layouts
 from memplan._parallel.parts import Survey
 from memplan._parallel.request import Request
-from memplan._predict import scenario_for
+from memplan._scenarios import scenario_for
 from memplan._sizes import format_size
 from memplan._trace_script import Traced
 from memplan.errors import ScriptFailed

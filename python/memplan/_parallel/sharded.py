@@ -16,9 +16,11 @@ from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.distributed.tensor import DTensor
 
+from memplan import _core
 from memplan._executor.structure import signature_of
 from memplan._executor.torch_internals import convert_tensors, set_allocator
 from memplan._parallel import tensor_plan
+from memplan._parallel.layout import SUMMED
 from memplan._parallel.stage import Fields, Loss, Stage, chunk_loss, numbered
 from memplan.errors import BadInput
 
@@ -47,7 +49,7 @@ class ShardedModel:
         self.device = torch.empty(0, device=device_type).device
         if device_type == "cuda":
             set_allocator(layout["allocator"])
-        self._uses_fsdp = layout["shard"] > 1 or layout["offload_state"] or (layout["dp"] > 1 and layout["pp"] == 1)
+        self._uses_fsdp = _core.uses_fsdp(layout["dp"], layout["shard"], layout["pp"], layout["offload_state"])
         self._tied = self._tied_paths()
         self._stage = Stage(model, loss, layout["mixed_precision"], layout["micro_batch"] / self.rows)
         self._distribute()
@@ -143,7 +145,7 @@ class ShardedModel:
         if layout["dp"] > 1 and not self._uses_fsdp:
             self._add_up(list(self.model.parameters()), self._mesh.get_group("dp"), layout["dp"])
         if layout["tp"] > 1:
-            summed = [path for path, style in self._anatomy["tensor_plan"].items() if style == tensor_plan.SUMMED]
+            summed = [path for path, style in self._anatomy["tensor_plan"].items() if style == SUMMED]
             self._add_up([p for path in summed for p in module(path).parameters()], self._mesh.get_group("tp"))
         if layout["pp"] > 1 and self._tied and self._index in (0, layout["pp"] - 1):
             self._add_up([module(paths[self._index > 0]).weight for paths in self._tied], self._ends)

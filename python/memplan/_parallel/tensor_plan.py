@@ -10,10 +10,7 @@ from typing import Any
 
 from torch import nn
 
-# The names are transformers'.
-COLUMNS = ("colwise", "colwise_gather_output")
-ROWS = ("rowwise", "rowwise_split_input")
-SUMMED = "replicated_with_grad_allreduce"
+from memplan._parallel.layout import COLUMNS, ROWS, SUMMED
 
 
 def _is_plain_linear(module: nn.Module) -> bool:

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from memplan import _tracer
+from memplan._worker.torch_internals.tensors import keep_in_backward
 
 _GPU = torch.device("cuda", 0)
 # These take tensors on different devices on purpose.
@@ -24,6 +25,8 @@ class Relocation(TorchFunctionMode):
         super().__init__()
         self._home = home
         self._copies = WeakIdKeyDictionary()
+        # A checkpoint runs its function again there.
+        keep_in_backward(self)
         _tracer.assume(f"The model is on {home}, which is taken to stand for the GPU, as are the step's tensors there.")
 
     def _device(self, value: object) -> object:

@@ -40,7 +40,7 @@ class Sampler:
     """With `blocks`, the model is scaled down to so many layers."""
 
     def __init__(self, plan: Fields, planned: bool, blocks: int, steps: int, finish: Callable[[Fields], None]) -> None:
-        blank: Fields = {"segments": [], "chunked_losses": [], "token_chunks": [], "state": None}
+        blank: Fields = {"segments": [], "chunked_losses": [], "token_chunks": [], "micro_batches": [], "state": None}
         self._executor = Executor(plan if planned else plan | blank)
         self._blocks, self._steps_left, self._finish = blocks, steps, finish
         self._losses: list[float] = []

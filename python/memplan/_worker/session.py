@@ -28,6 +28,7 @@ from memplan.errors import MemplanError, ScriptFailed, Unsupported
 
 if TYPE_CHECKING:
     from memplan._executor.executor import Executor
+    from memplan._worker.survey import Surveyor
 
 _REFUSAL = "memplan cannot trace this: "
 _NEEDS_DRIVER = ("CUDA driver", "NVIDIA driver", "No CUDA GPUs", "no CUDA-capable", "active drivers", "libcuda")
@@ -76,6 +77,7 @@ class Session:
         self._unmeasured: list[str] = []
         self._measured: dict[str, Measurement] = {}
         self.executor: Executor | None = None
+        self._surveyor: Surveyor | None = None
         self.findings: dict[str, Any] | None = None
 
     def run(self, program: Callable[[Session], None], traceback_in_error: bool = False) -> NoReturn:
@@ -126,7 +128,7 @@ class Session:
         if details.get("survey") is not None:
             from memplan._worker.survey import Surveyor
 
-            self.executor = Surveyor(details["survey"])
+            self.executor = self._surveyor = Surveyor(details["survey"])
         elif details.get("plan") is not None:
             from memplan._executor.executor import Executor
             from memplan._worker.traced_link import TracedLink
@@ -163,6 +165,8 @@ class Session:
         os.write(self._progress, b".")
 
     def _stop_early(self) -> NoReturn:
+        if self._job.request()[1].get("endless"):
+            self.finish()
         self.finish(f"The script was stopped after {self.training.steps} steps; --steps all runs it to its end.")
 
     def finish(self, *notes: str) -> NoReturn:
@@ -185,7 +189,7 @@ class Session:
                 (name, vars(module)) for name, module in list(sys.modules.items()) if isinstance(module, ModuleType)
             ]
             libraries = [name for name, contents in modules if is_installed(str(contents.get("__file__")))]
-            survey = self.executor.result() if self.executor and hasattr(self.executor, "result") else self.findings
+            survey = self._surveyor.result() if self._surveyor else self.findings
             self._job.findings.write_text(json.dumps([libraries, survey]))
             self._job.payload.write_bytes(trace.encode())
             self._job.payload.replace(self._job.trace)

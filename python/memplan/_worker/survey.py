@@ -15,8 +15,9 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from memplan import _tracer
 from memplan._executor import structure
 from memplan._executor.executor import Executor, Fields
+from memplan._executor.micro_batches import batch_of, can_join
 from memplan._executor.partial_step import can_fuse, is_separable, settings_of
-from memplan._executor.torch_internals import has_gradient_hooks, has_hooks, has_step_hooks
+from memplan._executor.torch_internals import has_gradient_hooks, has_hooks, has_step_hooks, tree_leaves, version
 from memplan._worker.survey_tape import SurveyRun, SurveyTape
 from memplan._worker.token_wise import TokenWatch
 from memplan._worker.torch_internals.tensors import allocation_of
@@ -30,11 +31,11 @@ def _rows_within(room: int, bytes_per_row: int) -> int:
 
 
 class Surveyor(Executor):
-    """`wishes` has the room for a chunk of logits (0 for none), and the token chunks to run with."""
+    """`wishes` has the room for a chunk of logits (0 for none), and the token chunks and micro-batches to run with."""
 
     def __init__(self, wishes: Fields) -> None:
         blank: Fields = {"models": [], "inputs": {}, "segments": [], "state": None, "chunked_losses": []}
-        super().__init__(blank | {"token_chunks": wishes["token_chunks"]}, TracedLink)
+        super().__init__(blank | {key: wishes[key] for key in ("token_chunks", "micro_batches")}, TracedLink)
         self._wishes = wishes
         self._runs: list[SurveyRun] = []
         self._parameters: list[tuple[torch.Tensor, list[Any]]] = []
@@ -44,6 +45,7 @@ class Surveyor(Executor):
         self._is_steady = self._is_separable = True
         self._logit_uses: dict[str, set[tuple[bool, bool]]] = collections.defaultdict(set)
         self._token_wise: dict[str, int] = {}
+        self._batches: dict[str, list[int]] = {}  # of each call of a block; 0 where it cannot be split
         register_optimizer_step_pre_hook(self._before_step)
 
     def name_for(self, model: nn.Module) -> str:
@@ -79,7 +81,15 @@ class Surveyor(Executor):
             self._loss_rows[path] = _rows_within(
                 self._wishes["logit_bytes"], head.out_features * head.weight.element_size()
             )
+        blocks = {block for block in structure.blocks_of(model) if self._may_split_batch(block)}
+        self._batches |= {path: [] for path, module in model.named_modules(prefix=name) if module in blocks}
         super().adopt(model, name)
+
+    @staticmethod
+    def _may_split_batch(block: nn.Module) -> bool:
+        return structure.is_composite(block) and all(
+            getattr(module, "batch_first", True) and not has_hooks(module) for module in block.modules()
+        )
 
     def intercepts(self, path: str, module: nn.Module) -> bool:
         return super().intercepts(path, module) or self._may_be_token_wise(module)
@@ -93,6 +103,19 @@ class Surveyor(Executor):
         ) in (2, 3)
 
     def run_module(
+        self, module: nn.Module, path: str, call: Callable[..., Any], args: tuple[Any, ...], kwargs: Fields
+    ) -> Any:
+        rows = batch_of((args, kwargs)) if path in self._batches else 0
+        inputs = [
+            each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor) and not each.is_inference()
+        ]
+        versions = list(map(version, inputs))
+        result = self._watch_tokens(module, path, call, args, kwargs)
+        if path in self._batches:
+            self._batches[path].append(rows if can_join(result, rows) and versions == list(map(version, inputs)) else 0)
+        return result
+
+    def _watch_tokens(
         self, module: nn.Module, path: str, call: Callable[..., Any], args: tuple[Any, ...], kwargs: Fields
     ) -> Any:
         is_simple = (
@@ -174,6 +197,9 @@ class Surveyor(Executor):
             "models": self.plan["models"],
             "inputs": self.plan["inputs"],
             "chunked_losses": [{"module": path, "rows": rows} for path, rows in self._loss_rows.items() if uses[path]],
+            "token_chunks": self.plan["token_chunks"],
+            "micro_batches": self.plan["micro_batches"],
+            "batches": {path: max(rows) for path, rows in self._batches.items() if min(rows, default=0)},
             "reads_logits": any((True, True) in each for each in uses.values()),
             "token_wise": {path: widest for path, widest in self._token_wise.items() if widest},
         }

@@ -58,3 +58,12 @@ def on_modules_moved(notify: Callable[[torch.nn.Module], None]) -> None:
         if not nested:
             notify(module)
         return result
+
+
+def keep_in_backward(mode: torch.overrides.TorchFunctionMode) -> None:
+    """A mode is off inside each function that it handles, backward() among them."""
+
+    @wrap(torch.autograd, "_engine_run_backward")
+    def _(run: Function, *args: Any, **kwargs: Any) -> Any:
+        with mode:
+            return run(*args, **kwargs)
