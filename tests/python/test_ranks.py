@@ -1,11 +1,13 @@
 """`memplan trace --world-size`."""
 
+import json
 from pathlib import Path
 
 import pytest
 import torch
 
 JOBS = Path(__file__).parents[2] / "bench/jobs/sharded.py"
+RECORDED = json.loads((Path(__file__).parents[1] / "data/ranks.json").read_text())
 START = """
         import torch.distributed as dist
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
@@ -116,6 +118,15 @@ def test_sharded_jobs_reach_a_steady_state(memplan_cli, job):
     assert (report["steps"], report["growth"]) == (3, None)
     # Later releases have kernels of FSDP's own, which are opaque.
     assert report["ops"]["estimated"] == 0 or not torch.__version__.startswith("2.11.")
+
+
+@pytest.mark.libraries
+@pytest.mark.parametrize("row", RECORDED, ids=lambda row: "{job}-{world_size}-{rank}".format(**row))
+def test_a_recorded_rank_is_predicted(memplan_cli, row):
+    options = "--gpu", row["device"], "--world-size", row["world_size"], "--rank", row["rank"]
+    report = memplan_cli("trace", *options, JOBS, row["job"], "--fake").report
+    assert report["peak_allocated"] == pytest.approx(row["peak_allocated"], rel=0.001)
+    assert report["peak_reserved"] == pytest.approx(row["peak_reserved"], rel=0.01)
 
 
 def test_nccl_s_memory_is_stated_and_counts(trace, memplan_cli):
