@@ -173,12 +173,15 @@ std::set<Keys> offloads_for(const Context& context, const Keys& recompute) {
     all += price;
   }
   const double covered = context.cover_seconds() * context.step.gpu.to_host_gb_per_second * 1e9;
+  const double smallest = python::kCopy * context.step.gpu.to_host_gb_per_second * 1e9;
   std::set<Keys> offloads;
   for (double room : {0.0, covered / 2, covered, covered * 1.25, covered * 2,
                       static_cast<double>(all) / 2, static_cast<double>(all)}) {
+    const bool takes_all = room == static_cast<double>(all);
     Keys keys;
     for (const auto& [bytes, key] : held) {
-      if (static_cast<double>(bytes) > room) continue;
+      const bool is_worth_a_call = static_cast<double>(bytes) >= smallest || takes_all;
+      if (static_cast<double>(bytes) > room || !is_worth_a_call) continue;
       room -= static_cast<double>(bytes);
       keys.insert(key);
     }

@@ -57,6 +57,7 @@ class PlannedTape(Tape):
         self._decisions = Decisions()
         self._offloads = _Offloads([])
         self._holders: dict[int, tuple[Any, int, weakref.ref[Held]]] = {}
+        self._kept: dict[int, weakref.ref[Kept]] = {}
         self._leaving: list[tuple[weakref.ref[Held], Transfer]] = []
 
     def begin_segment(self, name: str) -> None:
@@ -88,6 +89,9 @@ class PlannedTape(Tape):
         _, held_version, reference = self._holders.get(storage_id(tensor), (None, -1, None))
         return reference() if reference and held_version == version(tensor) else None
 
+    def _stays(self, identity: int) -> bool:
+        return identity in self.persistent or (identity in self._kept and self._kept[identity]() is not None)
+
     def _stand_in(self, tensor: torch.Tensor, value: Value | None, may_recompute: bool = True) -> View | Kept:
         if value is None:
             return Kept(tensor)
@@ -96,13 +100,18 @@ class PlannedTape(Tape):
             if value.held is None:
                 value.held = Held(tensor, self._link)
                 self._holders[storage_id(tensor)] = value.guard, version(tensor), weakref.ref(value.held)
-                if value.key in self._decisions.offload and storage_id(tensor) not in self.persistent:
+                if value.key in self._decisions.offload and not self._stays(storage_id(tensor)):
                     self._offloads.own.append(weakref.ref(value.held))
         return View(value, tensor)
 
     def pack(self, tensor: torch.Tensor) -> _Packed:
-        value = self.value_of(tensor, self.next_key("saved"))
-        return _Packed(self._offloads, self._stand_in(tensor, value, self._is_at_home()))
+        key, identity = self.next_key("saved"), storage_id(tensor) if tensor.layout is torch.strided else 0
+        if identity in self._values or identity in self._holders or key in self._decisions.offload:
+            return _Packed(self._offloads, self._stand_in(tensor, self.value_of(tensor, key), self._is_at_home()))
+        # Most saved tensors are no concern of the plan's, and the host has little time to spare.
+        kept = Kept(tensor)
+        self._kept[identity] = weakref.ref(kept)
+        return _Packed(self._offloads, kept)
 
     def before_write(self, tensor: torch.Tensor) -> None:
         if held := self._holder(tensor):

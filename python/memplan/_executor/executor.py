@@ -30,6 +30,7 @@ from memplan._executor.torch_internals import (
     in_backward,
     intercept_calls,
     on_state_dict,
+    own_tensors,
     storage_id,
 )
 from memplan._executor.updates import Updates
@@ -49,6 +50,7 @@ class Executor:
         self.plan = plan
         self.link_for = functools.cache(make_link)
         self.models: dict[str, nn.Module] = {}
+        self._parts: dict[nn.Module, list[nn.Module]] = {}
         self._decisions = {each["module"]: Decisions(each["recompute"], each["offload"]) for each in plan["segments"]}
         self._loss_rows = {each["module"]: each["rows"] for each in plan["chunked_losses"]}
         self._token_rows = {each["module"]: each["rows"] for each in plan["token_chunks"]}
@@ -70,7 +72,7 @@ class Executor:
         return next((name for name in wanted if name not in self.models), None)
 
     def adopt(self, model: nn.Module, name: str) -> None:
-        self.models[name] = model
+        self.models[name], self._parts[model] = model, list(model.modules())
         self._place_weights(model, name)
         blocks = set(map(id, structure.blocks_of(model)))
         for path, module in model.named_modules(prefix=name):
@@ -165,7 +167,7 @@ class Executor:
         tape = None
         # Hooks of the script's own, such as a checkpoint's, already decide what is saved.
         if torch.is_grad_enabled() and not has_saved_tensor_hooks():
-            tensors = [*model.parameters(), *model.buffers()]
+            tensors = [tensor for module in self._parts[model] for tensor in own_tensors(module)]
             persistent = {storage_id(tensor) for tensor in tensors if tensor.layout is torch.strided}
             tape = self.open_tape(
                 next((each.device for each in tensors if each.is_cuda), tensors[0].device), persistent
@@ -228,6 +230,6 @@ class Executor:
         if self.loader:
             self.loader.close()
         devices = {parameter.device for model in self.models.values() for parameter in model.parameters()}
-        self._updates, self.models, self._pager, self.loader = {}, {}, None, None
+        self._updates, self.models, self._parts, self._pager, self.loader = {}, {}, {}, None, None
         for device in devices if self.link_for.cache_info().currsize else ():
             self.link_for(device).close()

@@ -129,6 +129,11 @@ def intercept_calls(module: nn.Module, interceptor: Callable[..., Any]) -> Calla
     return lambda: setattr(module, "_compiled_call_impl", compiled)
 
 
+def own_tensors(module: nn.Module) -> list[torch.Tensor]:
+    """Its parameters and buffers, far sooner than parameters() gives them."""
+    return [each for each in (*module._parameters.values(), *module._buffers.values()) if each is not None]
+
+
 def has_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
 
