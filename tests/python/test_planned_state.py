@@ -9,7 +9,9 @@ import time
 import pytest
 import torch
 from memplan import BadInput, Unsupported
+from memplan._executor.link import Link
 from memplan._executor.partial_step import PartialStep
+from memplan._executor.weights import page_out
 from planned import VOCABULARY, Model, assert_same, delay_copies, next_token_loss, plan_for, train
 
 ON_GPU = [
@@ -160,3 +162,41 @@ def test_a_model_moves_to_the_gpu_without_its_paged_weights():
     with plan_for(model, None, ON_GPU[:1], slots=2).apply(model, optimizer, device="cuda"):
         assert torch.cuda.memory_allocated() - before < (2 << 20) + 100_000
         assert_same(train(model, optimizer), expected)
+
+
+def test_replacing_data_takes_effect(torch_device):
+    def halve_gradients(optimizer, *_):
+        for parameter in (p for group in optimizer.param_groups for p in group["params"] if p.grad is not None):
+            parameter.grad.data = parameter.grad.data / 2
+
+    def run(chunks):
+        model, optimizer = build(torch_device, "sgd")
+        optimizer.register_step_pre_hook(halve_gradients)
+        with plan_for(model, None, chunks).apply(model, optimizer):
+            for parameter in model.parameters():
+                parameter.data = parameter.data.clamp(-0.05, 0.05)
+            return train(model, optimizer)
+
+    assert_same(run(ON_GPU), run(None))
+
+
+def test_data_is_not_replaced_under_something_that_refers_to_it(torch_device):
+    model, optimizer = build(torch_device)
+    with plan_for(model, None, ON_GPU[:1]).apply(model, optimizer):
+        weight = model.head.weight
+        with pytest.raises(Unsupported, match="same shape and dtype"):
+            weight.data = weight.data.double()
+        backup = weight.data
+        with pytest.raises(Unsupported, match="nothing refers to the old"):
+            weight.data = torch.zeros_like(backup)
+
+
+def test_a_weight_that_was_spilled_while_loading_can_be_cast(torch_device):
+    """As PEFT does to its adapters."""
+    layer = torch.nn.Linear(8, 8, dtype=torch.bfloat16, device=torch_device)
+    expected = layer.weight.detach().float()
+    page_out(layer.weight, Link(layer.weight.device))
+    layer.weight.data = layer.weight.data.to(torch.float32)
+    assert_same(layer.weight, expected)
+    assert type(layer.weight) is torch.nn.Parameter
+    assert layer.weight.requires_grad

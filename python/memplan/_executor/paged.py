@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import dataclasses
+import weakref
 from collections.abc import Iterator
 from concurrent.futures import Future
 from typing import Any
@@ -15,6 +16,7 @@ from memplan._executor.link import Host, Link, Span
 from memplan._executor.tape import facts_of
 from memplan._executor.torch_internals import (
     allow_foreach,
+    become,
     no_torch_function,
     storage_id,
     tree_map_only,
@@ -73,6 +75,7 @@ class Place:
     home: Home
     offset: int
     size: int
+    views: weakref.WeakValueDictionary[int, Paged] = dataclasses.field(default_factory=weakref.WeakValueDictionary)
 
 
 class Paged(torch.Tensor):
@@ -84,7 +87,7 @@ class Paged(torch.Tensor):
     @staticmethod
     def make(place: Place, like: torch.Tensor) -> Paged:
         paged: Paged = wrapper(Paged, like, place.home.link.device)
-        paged.place = place
+        paged.place, place.views[id(paged)] = place, paged
         return paged
 
     @staticmethod
@@ -101,6 +104,28 @@ class Paged(torch.Tensor):
 
     def to_host(self) -> torch.Tensor:
         return self.on_host().clone()
+
+    @property
+    def data(self) -> torch.Tensor:
+        return super().data
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        """Torch's own would take the new shape and dtype, and leave the old bytes."""
+        is_alike = (value.dtype, value.shape, value.device) == (self.dtype, self.shape, self.device)
+        is_view = isinstance(value, Paged) and value.place is self.place
+        if is_alike and is_view and (value.stride(), value.storage_offset()) == (self.stride(), self.storage_offset()):
+            return
+        if isinstance(self, torch.nn.Parameter) and isinstance(self.place.home, LooseHome):
+            # The model is still being built, and its weights are put in their places at its first call.
+            become(self, value.detach().clone() if isinstance(value, Paged) else value.data)
+        elif is_alike and all(view is self for view in self.place.views.values()):
+            self.data.copy_(value.detach())
+        else:
+            raise Unsupported(
+                "the plan keeps this tensor on the host, so its .data can be replaced only by one of the same shape "
+                "and dtype, while nothing refers to the old: use clone() and copy_(), or remove the plan first"
+            )
 
     def _as_ordinary(self, copy: torch.Tensor) -> torch.Tensor:
         return torch.nn.Parameter(copy, self.requires_grad) if isinstance(self, torch.nn.Parameter) else copy
