@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from typing import Any
 
 import torch
@@ -21,6 +22,26 @@ def transformed(logits: torch.Tensor, transform: Transform) -> torch.Tensor:
     return getattr(logits, name)(*(() if argument is None else (argument,)))  # type: ignore[no-any-return]
 
 
+class _Rows:
+    """What is one number a row. It is worked out for all of them at once, since each op costs the host its time."""
+
+    def __init__(self, loss: Loss, target: torch.Tensor, upstream: torch.Tensor | None, dtype: torch.dtype) -> None:
+        self.counted = (target != loss.ignore_index).unsqueeze(1)
+        self.index = target.unsqueeze(1) * self.counted
+        self.class_weights = weights = None if loss.class_weights is None else loss.class_weights.to(dtype)
+        self.share = (self.counted if weights is None else self.counted * weights[self.index]).to(dtype)
+        self.share *= 1 - loss.smoothing
+        self.picked, self.summed = torch.zeros_like(self.share), torch.zeros_like(self.share)
+        self.minus_one = torch.full_like(self.share, -1)
+        self.factor = None
+        if upstream is not None:
+            factor = upstream.unsqueeze(1) * loss.slope()
+            self.factor = torch.where(self.counted, factor if loss.smoothing else factor * self.share, 0)
+
+    def losses(self, spread: float) -> torch.Tensor:
+        return torch.where(self.counted, -self.share * self.picked - spread * self.summed, 0).squeeze(1)
+
+
 @dataclasses.dataclass(frozen=True)
 class Loss:
     rows: int
@@ -30,34 +51,40 @@ class Loss:
     reduction: str
     smoothing: float
 
-    def _piece(self, logits: torch.Tensor, target: torch.Tensor, upstream: torch.Tensor | None) -> torch.Tensor:
-        """Each row's loss. With `upstream`, the logits are overwritten by their gradient."""
-        scores, slope, bends = logits, 1.0, []
+    def _scores(self, logits: torch.Tensor) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        """Log probabilities, and the result of each tanh on the way."""
+        scores, bends = logits, []
         for name, argument in self.transforms:
             scores = transformed(scores, (name, argument))
-            slope *= argument if name == "mul" else 1 / argument if name == "div" else 1
             bends += [scores] if name == "tanh" else []
-        scores = F.log_softmax(scores, -1, dtype=torch.promote_types(scores.dtype, torch.float32))
-        counted = (target != self.ignore_index).unsqueeze(1)
-        index = target.unsqueeze(1) * counted
-        weights = self.class_weights if self.class_weights is None else self.class_weights.to(scores.dtype)
-        share = (counted if weights is None else counted * weights[index]).to(scores.dtype) * (1 - self.smoothing)
-        losses = -share * scores.gather(1, index)
-        spread = counted.to(scores.dtype) * (self.smoothing / scores.shape[1])
+        return F.log_softmax(scores, -1, dtype=torch.promote_types(scores.dtype, torch.float32)), bends
+
+    def slope(self) -> float:
+        return math.prod(1 / by if name == "div" else by for name, by in self.transforms if name in ("mul", "div"))
+
+    def _dtype(self, logits: torch.dtype) -> torch.dtype:
+        last = next((dtype for name, dtype in reversed(self.transforms) if name == "to"), logits)
+        return torch.promote_types(last, torch.float32)
+
+    def _piece(self, logits: torch.Tensor, rows: _Rows, own: slice) -> None:
+        """Fills in these rows. If they have a factor, the logits are overwritten by their gradient."""
+        scores, bends = self._scores(logits)
+        index, weights = rows.index[own], rows.class_weights
+        torch.gather(scores, 1, index, out=rows.picked[own])
         if self.smoothing:
-            losses -= spread * (scores if weights is None else scores * weights).sum(1, keepdim=True)
-        if upstream is not None:
-            gradient, factor = scores.exp_(), upstream.unsqueeze(1) * slope
-            if self.smoothing:
-                gradient.mul_(share + spread * (scores.shape[1] if weights is None else weights.sum()))
-                gradient.sub_(spread if weights is None else spread * weights).scatter_add_(1, index, -share)
-            else:
-                gradient.scatter_add_(1, index, -torch.ones_like(share))
-                factor = factor * share
-            for bend in bends:
-                gradient.mul_(1 - bend.to(gradient.dtype).square())
-            torch.mul(gradient, torch.where(counted, factor, 0), out=logits)
-        return torch.where(counted, losses, 0).squeeze(1)
+            torch.sum(scores if weights is None else scores * weights, 1, keepdim=True, out=rows.summed[own])
+        if rows.factor is None:
+            return
+        gradient = scores.exp_()
+        if self.smoothing:
+            spread = self.smoothing / scores.shape[1]
+            gradient.mul_(rows.share[own] + (self.smoothing if weights is None else spread * weights.sum()))
+            gradient.sub_(spread if weights is None else spread * weights).scatter_add_(1, index, -rows.share[own])
+        else:
+            gradient.scatter_add_(1, index, rows.minus_one[own])
+        for bend in bends:
+            gradient.mul_(1 - bend.to(gradient.dtype).square())
+        torch.mul(gradient, rows.factor[own], out=logits)
 
     def divisor(self, target: torch.Tensor) -> torch.Tensor | int:
         if self.reduction != "mean":
@@ -74,15 +101,13 @@ class Loss:
         if upstream is not None:
             gradients[0] = torch.empty_like(hidden, memory_format=torch.contiguous_format) if wanted[0] else None
             gradients[2] = torch.zeros_like(bias, dtype=upstream.dtype) if wanted[2] else None
-        losses, piece = [], max(1, self.rows // _PIECES)
+        terms, piece = _Rows(self, target, upstream, self._dtype(hidden.dtype)), max(1, self.rows // _PIECES)
         for start in range(0, len(hidden), self.rows):
             rows = slice(start, start + self.rows)
             logits = F.linear(hidden[rows], weight, bias)
             for first in range(0, len(logits), piece):
                 own = slice(start + first, start + min(first + piece, len(logits)))
-                losses.append(
-                    self._piece(logits[first : first + piece], target[own], None if upstream is None else upstream[own])
-                )
+                self._piece(logits[first : first + piece], terms, own)
             if gradients[0] is not None:
                 torch.mm(logits, weight, out=gradients[0][rows])
             if upstream is not None and wanted[1]:
@@ -90,7 +115,7 @@ class Loss:
             if gradients[2] is not None:
                 gradients[2] += logits.sum(0, dtype=gradients[2].dtype)
             del logits
-        return torch.cat(losses), gradients
+        return terms.losses(self.smoothing / len(weight)), gradients
 
 
 class ProjectedLoss(torch.autograd.Function):

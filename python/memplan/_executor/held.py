@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from memplan._executor.link import Host, Link, Span, Transfer
-from memplan._executor.tape import Call, Value, facts_of, tensors_in
-from memplan._executor.torch_internals import alias, unobserved, version, view_of
+from memplan._executor.tape import Call, Value, facts_of
+from memplan._executor.torch_internals import alias, tensors_in, unobserved, version, view_of
 
 _MODIFIED = "a tensor that the backward pass needs has been modified by an inplace operation"
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterator
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from memplan._executor.torch_internals import (
     StorageWeakRef,
     TorchDispatchMode,
     storage_id,
+    tensors_in,
     version,
     written_arguments,
     written_tensors,
@@ -43,16 +44,6 @@ def facts_of(op: Any) -> OpFacts:
         torch.Tag.nondeterministic_seeded in op.tags,
         repeatable and all(index == 0 for index, _ in written),
     )
-
-
-def tensors_in(values: Sequence[Any]) -> list[torch.Tensor]:
-    found = []
-    for value in values:
-        if isinstance(value, torch.Tensor):
-            found.append(value)
-        elif isinstance(value, list | tuple):
-            found += [item for item in value if isinstance(item, torch.Tensor)]
-    return found
 
 
 class Value:

@@ -9,14 +9,13 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._prims_common import is_non_overlapping_and_dense_or_false as is_dense
+from torch._prims_common import is_non_overlapping_and_dense_or_false
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _foreach_utils, _python_dispatch
 from torch.utils._pytree import keystr, tree_flatten, tree_flatten_with_path, tree_leaves, tree_map, tree_map_only
 
 __all__ = [
     "StorageWeakRef",
-    "is_dense",
     "keystr",
     "tree_flatten",
     "tree_flatten_with_path",
@@ -45,6 +44,14 @@ def current_stream(device: torch.device) -> int:
     return torch._C._cuda_getCurrentRawStream(device.index)
 
 
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Torch's check defines a class at each call, which takes longer than a small chunk's update."""
+    layouts = (torch.contiguous_format, torch.channels_last)
+    return any(tensor.is_contiguous(memory_format=each) for each in layouts) or is_non_overlapping_and_dense_or_false(
+        tensor
+    )
+
+
 def version(tensor: torch.Tensor) -> int:
     return tensor._version
 
@@ -67,7 +74,8 @@ def view_of(
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
     """No dispatch mode, autocast or autograd sees what runs inside."""
-    with _python_dispatch._disable_current_modes(), torch._C._DisableAutocast(), torch.no_grad():
+    modes = _python_dispatch._disable_current_modes if _C._len_torch_dispatch_stack() else contextlib.nullcontext
+    with modes(), torch._C._DisableAutocast(), torch.set_grad_enabled(False):
         yield
 
 
@@ -94,9 +102,19 @@ def argument_of(op: Any, args: Sequence[Any], kwargs: dict[str, Any], name: str)
     return dict(zip((each.name for each in op._schema.arguments), args, strict=False)).get(name, kwargs.get(name))
 
 
+def tensors_in(values: Sequence[Any]) -> list[torch.Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += [item for item in value if isinstance(item, torch.Tensor)]
+    return found
+
+
 def written_tensors(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
     written = [args[i] if i < len(args) else kwargs.get(name) for i, name in written_arguments(op)]
-    return [tensor for tensor in tree_leaves(written) if isinstance(tensor, torch.Tensor)] if written else []
+    return tensors_in(written)
 
 
 def wrapper(cls: type, like: torch.Tensor, device: torch.device) -> Any:

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from memplan._executor.tape import facts_of, tensors_in
-from memplan._executor.torch_internals import StorageWeakRef, TorchDispatchMode, storage_id
+from memplan._executor.tape import facts_of
+from memplan._executor.torch_internals import StorageWeakRef, TorchDispatchMode, storage_id, tensors_in
 
 _RESHAPES = ("view", "_unsafe_view", "detach")
 _CUTS = ("split", "split_with_sizes", "slice")
