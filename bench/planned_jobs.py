@@ -30,6 +30,9 @@ SHARES = {
     "vit_b16_autocast": (0.7, 0.4), "qwen3_bf16": (0.5,), "gemma2_bf16": (0.5,), "phi3_autocast": (0.6,),
     "opt_autocast": (0.6,), "bart_fp32": (0.5,), "swin_tiny_autocast": (0.5,), "convnext_tiny_autocast": (0.5,),
     "efficientnet_b0_fp32": (0.5,), "gpt_neox_fp32": (0.5,),
+    # The planner's costs were not fitted to these.
+    "deberta_autocast": (0.6,), "densenet121_autocast": (0.5,), "vgg16_fp32": (0.7,), "unet_autocast": (0.7,),
+    "lstm_fp32": (0.8,),
 }  # fmt: skip
 
 
@@ -80,7 +83,7 @@ def run(folder: Path) -> None:
     os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
     errors: dict[str, list[float]] = {"peak_reserved": [], "seconds_per_step": []}
     paths = sorted(folder.glob("*.json"))
-    with fresh_processes(1, "torchvision", "peft") as pool:
+    with fresh_processes(1, "torchvision", "peft", "timm") as pool:
         for path, found in zip(paths, pool.map(run_one, paths), strict=True):
             predicted = json.loads(path.read_text())["predicted"]
             for key in errors if "error" not in found else ():
@@ -88,7 +91,7 @@ def run(folder: Path) -> None:
             print(
                 f"{path.stem:32}",
                 found.get("error") or "".join(f"{each[-1]:+9.2%}" for each in errors.values()),
-                found.get("seconds_per_step", ""),
+                *(found.get(key, "") for key in errors),
                 flush=True,
             )
     print(f"{len(errors['peak_reserved'])} of {len(paths)} ran")

@@ -55,7 +55,12 @@ Arithmetic convolution(const OpCall& call, const Footprint& footprint) {
                                  : 1;
   return {2 * passes * count(sliding) * count(weight) /
               static_cast<double>(std::max<std::int64_t>(weight.size(0), 1)),
-          0.5};
+          0.3};
+}
+
+// The fast 16-bit kernels load rows 16 bytes at a time.
+bool is_aligned(const TensorSpec& matrix) {
+  return std::ranges::all_of(matrix.strides, [](std::int64_t s) { return s == 1 || s % 8 == 0; });
 }
 
 Arithmetic arithmetic(const OpCall& call, const Footprint& footprint) {
@@ -72,8 +77,11 @@ Arithmetic arithmetic(const OpCall& call, const Footprint& footprint) {
   }
   if (!name.ends_with("mm") && !name.ends_with("mm_")) return {};
   const std::size_t first = has(call, "add") ? 1 : 0;
-  return {2 * count(operand(call, first)) * static_cast<double>(operand(call, first + 1).size(-1)),
-          0.88};
+  const TensorSpec& left = operand(call, first);
+  const TensorSpec& right = operand(call, first + 1);
+  const bool is_slow =
+      is_half(left.dtype) && !(is_aligned(left) && is_aligned(right) && right.size(-1) % 8 == 0);
+  return {2 * count(left) * static_cast<double>(right.size(-1)), is_slow ? 0.2 : 0.92};
 }
 
 }  // namespace
@@ -107,10 +115,16 @@ OpTime roofline(const OpCall& call, const Footprint& footprint, const GpuProfile
                        name == "aten::index" || name == "aten::nll_loss_forward";
   const bool overwrites = name == "aten::copy_" || name == "aten::fill_" || name == "aten::zero_";
   // In place, the first operand is written too; a fused optimizer writes most of them.
-  const double rewritten = !name.ends_with('_') || overwrites || first == nullptr ? 0
-                           : has(call, "_foreach") || has(call, "_fused")         ? 0.7 * operands
-                                                                                  : bytes(*first);
-  const double traffic = results + (gathers ? results : operands) + rewritten;
+  double rewritten = 0;
+  if (name.ends_with('_') && !overwrites && first != nullptr) {
+    for_each_tensor(call.arguments[0],
+                    [&](const TensorSpec& t) { rewritten += t.defined() ? bytes(t) : 0; });
+    if (has(call, "_fused")) rewritten = 0.7 * operands;
+  }
+  // A norm reads its operands once for their statistics, and once more for its result.
+  const double passes =
+      has(call, "batch_norm") || has(call, "layer_norm") || has(call, "group_norm") ? 2 : 1;
+  const double traffic = results + passes * (gathers ? results : operands) + rewritten;
 
   Arithmetic work;
   try {
@@ -123,7 +137,7 @@ OpTime roofline(const OpCall& call, const Footprint& footprint, const GpuProfile
   if (!std::isfinite(work.flops)) work = {};
   const DType dtype = first != nullptr ? first->dtype : DType::kF32;
   const bool tensor_cores = gpu.major >= 8 && call.flags.tf32 && !has(call, "attention");
-  const double speed = item_bytes(dtype) <= 2 ? 1 : tensor_cores ? 0.5 : 0.075;
+  const double speed = item_bytes(dtype) <= 2 ? 1 : tensor_cores ? 0.5 : 0.067;
   // Kernels that broadcast, cast or stride do not load whole vectors.
   const double memory_rate =
       gpu.memory_gb_per_second * 1e9 * (strided && work.flops == 0 ? 0.65 : 0.92);

@@ -13,6 +13,11 @@ constexpr Bytes kSmallestOffload = 64 * kKiB;
 // What the GPU loses for each op that is run again, and for each copy that it waits for.
 constexpr double kReplaySeconds = 4e-6;
 constexpr double kCopySeconds = 2e-5;
+// Beside kernels, and on a host that is no better than it has to be, a copy gets this much of the
+// link's rate.
+constexpr double kLinkShare = 0.7;
+// Of its time, a copy that should be hidden still costs this much, since now and then it is late.
+constexpr double kLateShare = 0.05;
 constexpr std::int64_t kNever = kUnlimited;
 
 using Keys = std::set<std::string>;
@@ -34,6 +39,9 @@ struct Context {
   }
   [[nodiscard]] double seconds_of(const SurveyOp& op) const {
     return step.timeline.kernel_seconds(op.first_kernel, op.end_kernel) + kReplaySeconds;
+  }
+  [[nodiscard]] double bytes_sent_per_second() const {
+    return kLinkShare * step.gpu.to_host_gb_per_second * 1e9;
   }
   // For which copies to the host overlap with the next run.
   [[nodiscard]] double cover_seconds() const {
@@ -124,11 +132,11 @@ void add_run(const Context& context, SegmentOption& option) {
     if (need.first == kNever) continue;
     option.recomputed_bytes += (value.saved ? price : 0) - (need.recomputed ? 0 : price);
     const bool offloaded = !need.recomputed && option.offload.contains(value.key);
-    for (const Stage stage : {Stage::kForward, Stage::kBackward}) {
-      option.cost.load.on(stage, Lane::kPython) += need.recomputed ? python::kRecompute
-                                                   : offloaded     ? python::kCopy
-                                                                   : 0;
-    }
+    const double copying = offloaded ? python::kOffload : 0;
+    option.cost.load.on(Stage::kForward, Lane::kPython) +=
+        need.recomputed ? python::kPrepareRecompute : copying;
+    option.cost.load.on(Stage::kBackward, Lane::kPython) +=
+        need.recomputed ? python::kRecompute : copying;
     if (need.recomputed) {
       holds.push_back({need.first, need.until, life.bytes});
     } else if (offloaded) {
@@ -146,8 +154,8 @@ void add_run(const Context& context, SegmentOption& option) {
   Cost& cost = option.cost;
   const GpuProfile& gpu = context.step.gpu;
   const double cover = context.cover_seconds();
-  const double out =
-      std::max(0.0, static_cast<double>(sent) / gpu.to_host_gb_per_second * 1e-9 - cover);
+  const double sending = static_cast<double>(sent) / context.bytes_sent_per_second();
+  const double out = std::max(kLateShare * sending, sending - cover);
   const double in =
       std::max(0.0, static_cast<double>(sent) / gpu.to_device_gb_per_second * 1e-9 - 2 * cover);
   cost.load.on(Stage::kForward, Lane::kCompute) += out + stall;
@@ -172,8 +180,8 @@ std::set<Keys> offloads_for(const Context& context, const Keys& recompute) {
     held.emplace(price, value.key);
     all += price;
   }
-  const double covered = context.cover_seconds() * context.step.gpu.to_host_gb_per_second * 1e9;
-  const double smallest = python::kCopy * context.step.gpu.to_host_gb_per_second * 1e9;
+  const double covered = context.cover_seconds() * context.bytes_sent_per_second();
+  const double smallest = python::kCopy * context.bytes_sent_per_second();
   std::set<Keys> offloads;
   for (double room : {0.0, covered / 2, covered, covered * 1.25, covered * 2,
                       static_cast<double>(all) / 2, static_cast<double>(all)}) {

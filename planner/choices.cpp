@@ -88,6 +88,11 @@ double Load::step_seconds() const {
   return sum;
 }
 
+Lane Load::bottleneck(Stage stage) const {
+  const auto* lanes = seconds.begin() + static_cast<std::size_t>(stage) * kLanes;
+  return static_cast<Lane>(std::max_element(lanes, lanes + kLanes) - lanes);
+}
+
 Load total(const Choices& choices, const Picks& picks) {
   Load sum = choices.fixed;
   for (std::size_t group = 0; group < picks.size(); ++group)

@@ -35,6 +35,7 @@ struct Load {
     return seconds.at(static_cast<std::size_t>(stage) * kLanes + static_cast<std::size_t>(lane));
   }
   [[nodiscard]] double step_seconds() const;
+  [[nodiscard]] Lane bottleneck(Stage stage) const;
 };
 
 struct Choices {

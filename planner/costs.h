@@ -6,15 +6,18 @@
 
 namespace memplan::planner {
 
-// Seconds that the executor's Python takes. They count where the host cannot stay ahead of the GPU.
+// Seconds that the executor's Python takes on a Xeon cloud host, fitted to bench/planned_jobs.py.
+// They count where the host cannot stay ahead of the GPU.
 namespace python {
-inline constexpr double kFollowOp = 22e-6;
-inline constexpr double kSave = 18e-6;
-inline constexpr double kRecompute = 45e-6;
-inline constexpr double kCopy = 60e-6;
+inline constexpr double kFollowOp = 45e-6;
+inline constexpr double kSave = 20e-6;
+inline constexpr double kPrepareRecompute = 70e-6;
+inline constexpr double kRecompute = 150e-6;
+inline constexpr double kOffload = 280e-6;
+inline constexpr double kCopy = 130e-6;
 inline constexpr double kUpdateChunk = 250e-6;
-inline constexpr double kUpdateTensor = 25e-6;
-inline constexpr double kPageWeight = 400e-6;
+inline constexpr double kUpdateTensor = 80e-6;
+inline constexpr double kPageWeight = 450e-6;
 }  // namespace python
 
 // What one option takes, before its memory is cut into slots.

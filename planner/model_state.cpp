@@ -103,6 +103,8 @@ void price_cpu_update(const Step& step, const Chunk& chunk, const StateMode& mod
   load.on(stage, Lane::kCpu) += seconds;
   load.on(stage, Lane::kCompute) += 0.1 * seconds;
   if (stage == Stage::kUpdate) return;
+  // Its threads take the cores from the one that launches kernels.
+  load.on(stage, Lane::kPython) += 0.7 * seconds;
   // The part of the pass that the update can run beside.
   const double pass =
       step.timeline.device_seconds(step.begin, step.update_begin) * (mode.in_backward ? 2 : 1) / 3;
@@ -185,6 +187,8 @@ void price(const Step& step, const Packing& packing, std::size_t index, const St
     return;
   }
   cost.load.on(stage, Lane::kCompute) += update_seconds(step, packing, chunk, mode);
+  if (mode.in_backward && !mode.fused)
+    cost.holds.push_back({chunk.ready_at - 1, chunk.ready_at + 1, chunk.trained});
   if (option.state_on_host) {
     cost.copy(stage, chunk.state, is_tail ? 0 : chunk.state, gpu);
     if (is_tail) cost.copy(Stage::kUpdate, 0, chunk.state, gpu);
@@ -333,11 +337,13 @@ Cost shared_cost(const Step& step, const Packing& packing, const StateMode& mode
       first_ready = std::min(first_ready, chunk.ready_at);
     largest = std::max(largest, chunk.trained);
   }
-  // An optimizer that is not fused makes a temporary of the size of what it updates.
-  return {.load{},
-          .holds{{step.begin, step.end, mode.slots * packing.chunk_bytes},
-                 {first_ready, step.end,
-                  (mode.streams ? 2 * visiting : 0) + (mode.fused ? 0 : largest)}}};
+  // An optimizer that is not fused makes a temporary of the size of what it updates. In the
+  // backward pass, that is each chunk's own cost.
+  return {
+      .load{},
+      .holds{{step.begin, step.end, mode.slots * packing.chunk_bytes},
+             {first_ready, step.end,
+              (mode.streams ? 2 * visiting : 0) + (mode.fused || mode.in_backward ? 0 : largest)}}};
 }
 
 std::vector<Hold> holds_besides_state(const Step& step, const Packing& packing) {

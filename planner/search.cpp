@@ -76,13 +76,21 @@ Load stage_seconds(const Step& step, bool with_update) {
     if (!step.contains(run.begin)) continue;
     add(Stage::kForward, run.begin, run.end, +1);
     add(Stage::kBackward, run.begin, run.end, -1);
-    const auto saved = static_cast<double>(std::ranges::count_if(run.values, &SurveyValue::saved));
-    load.on(Stage::kForward, Lane::kPython) +=
-        python::kFollowOp * static_cast<double>(run.ops.size()) + python::kSave * saved;
-    load.on(Stage::kBackward, Lane::kPython) += python::kSave * saved;
   }
   if (with_update) add(Stage::kUpdate, step.update_begin, step.end, +1);
   return load;
+}
+
+// The executor follows the forward pass op by op as soon as any activation is not simply kept.
+Choices with_following(Choices choices, const Step& step) {
+  for (const SegmentRun& run : step.survey.runs) {
+    if (!step.contains(run.begin)) continue;
+    const auto saved = static_cast<double>(std::ranges::count_if(run.values, &SurveyValue::saved));
+    choices.fixed.on(Stage::kForward, Lane::kPython) +=
+        python::kFollowOp * static_cast<double>(run.ops.size()) + python::kSave * saved;
+    choices.fixed.on(Stage::kBackward, Lane::kPython) += python::kSave * saved;
+  }
+  return choices;
 }
 
 // The more a plan leans on overlapping copies, the more the model flatters it, so it has to win by
@@ -107,7 +115,7 @@ Search::Search(const Trace& trace, const Survey& survey, const GpuProfile& gpu, 
       step_(heaviest_step(timeline_, survey, gpu)),
       habits_(habits_of(step_)),
       segments_(activation_options(step_)) {
-  add_variant(std::nullopt);
+  add_variants(std::nullopt);
   if (survey.parameters.empty() || !survey.updates_separately) return;
   packing_ = pack(step_);
   StateMode mode{.in_backward = habits_.leaves_gradients_alone,
@@ -116,13 +124,12 @@ Search::Search(const Trace& trace, const Survey& survey, const GpuProfile& gpu, 
   for (const auto& [streams, slots] : {std::pair(false, 0), {true, 0}, {true, 4}, {true, 2}}) {
     mode.streams = streams;
     mode.slots = slots;
-    add_variant(mode);
+    add_variants(mode);
   }
 }
 
-void Search::add_variant(std::optional<StateMode> mode) {
-  Variant& variant =
-      variants_.emplace_back(mode, std::vector<std::vector<ChunkOption>>{}, Choices{});
+void Search::add_variants(std::optional<StateMode> mode) {
+  Variant variant{mode, {}, {}};
   std::vector<Hold> holds = mode ? holds_besides_state(step_, packing_) : all_holds(timeline_);
   if (mode) std::ranges::copy(shared_cost(step_, packing_, *mode).holds, std::back_inserter(holds));
   const Profile profile(cuts_of(step_), holds);
@@ -144,6 +151,10 @@ void Search::add_variant(std::optional<StateMode> mode) {
   for (std::size_t chunk = 0; mode && chunk < packing_.chunks.size(); ++chunk) {
     add_group(variant.chunks.emplace_back(chunk_options(step_, packing_, chunk, *mode, habits_)));
   }
+  Variant& keeping = variants_.emplace_back(variant);
+  for (std::size_t i = 0; i < segments_.size(); ++i) keeping.choices.groups[i].resize(1);
+  choices = with_following(std::move(choices), step_);
+  variants_.push_back(std::move(variant));
 }
 
 Solution Search::describe(const Variant& variant, const Picks& picks) const {
@@ -162,6 +173,8 @@ Solution Search::describe(const Variant& variant, const Picks& picks) const {
   }
   for (std::size_t i = 0; i < variant.chunks.size(); ++i)
     solution.chunks.push_back(variant.chunks[i][picks[segments_.size() + i]]);
+  solution.waits_for_host = load.bottleneck(Stage::kForward) == Lane::kPython ||
+                            load.bottleneck(Stage::kBackward) == Lane::kPython;
   solution.seconds_with_state_alone = total(variant.choices, kept).step_seconds();
   return solution;
 }

@@ -13,6 +13,7 @@ struct Solution {
   Bytes host_bytes = 0;
   double seconds = 0;
   double seconds_with_state_alone = 0;  // were every activation kept
+  bool waits_for_host = false;          // a pass is no faster than Python can launch its kernels
 };
 
 // Prices every option once, and then answers for any budget. The arguments must outlive it.
@@ -36,7 +37,8 @@ class Search {
     Choices choices;  // the segments, then the chunks; the last resource is the host's memory
   };
 
-  void add_variant(std::optional<StateMode> mode);
+  // One that keeps every activation, and one that may choose.
+  void add_variants(std::optional<StateMode> mode);
   [[nodiscard]] Solution describe(const Variant& variant, const Picks& picks) const;
 
   Timeline timeline_;

@@ -6,8 +6,19 @@
 namespace memplan::planner {
 namespace {
 
-// What Python, autograd and the dispatcher take for each kernel.
-double host_seconds_of(Phase phase) { return phase == Phase::kBackward ? 9e-6 : 16e-6; }
+// What Python, autograd, the dispatcher and the driver take for one op.
+double host_seconds_of(const Trace& trace, std::size_t index) {
+  const Op& op = trace.ops[index];
+  const double library = op.flops > 0 ? 85e-6 : 0;
+  switch (trace.sites[op.site].phase) {
+    case Phase::kOptimizer:
+      return 100e-6 + 2.5e-6 * static_cast<double>(operands_of(trace, index).size());
+    case Phase::kRecompute:
+      return library + 60e-6;
+    default:
+      return op.nanoseconds == 0 ? 0 : library + 20e-6;
+  }
+}
 
 }  // namespace
 
@@ -27,9 +38,9 @@ Timeline::Timeline(const Trace& trace)
     if (event.kind == EventKind::kStepEnd) step_bounds_.push_back(i + 1);
     ++i;
   }
-  for (const Op& op : trace.ops) {
+  for (std::size_t i = 0; const Op& op : trace.ops) {
     elapsed_.push_back(elapsed_.back() + static_cast<double>(op.nanoseconds) * 1e-9);
-    host_elapsed_.push_back(host_elapsed_.back() + host_seconds_of(trace.sites[op.site].phase));
+    host_elapsed_.push_back(host_elapsed_.back() + host_seconds_of(trace, i++));
   }
 }
 

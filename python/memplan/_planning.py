@@ -23,6 +23,8 @@ _PAGE = 20 << 20
 _FINALISTS = 6
 _CURVE_POINTS = 6
 _HARMLESS_RETRIES = 2
+# More retries than that are avoided at up to this price in time.
+_SLOWDOWN_BY_RETRIES = 2
 _NO_WISHES: Fields = {"logit_bytes": 0, "token_chunks": [], "micro_batches": []}
 
 
@@ -58,6 +60,11 @@ class _Finalist:
     @property
     def fits(self) -> bool:
         return bool(self.predicted["verdict"] == "fits")
+
+    @property
+    def is_calm(self) -> bool:
+        """It fits without the allocator emptying its cache again and again."""
+        return self.fits and self.predicted["peaks"]["retries"] <= _HARMLESS_RETRIES
 
 
 class _Planning:
@@ -115,6 +122,10 @@ class _Planning:
             found = [search.fastest(budget, self._limits.host, effort=150) for budget in budgets]
             fields["curve"] = [curve_point(each, overhead) for each in found if each]
             self._notes += self._limits.assumptions if solution["host_bytes"] else []
+            if solution["waits_for_host"]:
+                self._notes.append(
+                    "Python limits this step's speed, and is taken to run as fast as on a Xeon cloud host."
+                )
         if fields["micro_batches"]:
             self._notes.append(
                 "The first dimension of a block's input is taken to hold independent rows. Batch statistics "
@@ -123,6 +134,12 @@ class _Planning:
         fields["assumptions"] = self._notes
         return Plan(fields), best.traced
 
+    def _near_floor(self, blank: Fields, search: _core.Planner, tried: list[Fields]) -> Fields:
+        """The leanest solution pays any time for its last bytes, so one that is almost as lean goes first."""
+        leanest = search.leanest(self._limits.host)
+        quicker = search.fastest(leanest["peak"] + leanest["peak"] // 100, self._limits.host)
+        return quicker if quicker and with_solution(blank, quicker) not in tried else leanest
+
     def _confirm(
         self, blank: Fields, survey: Fields, search: _core.Planner
     ) -> tuple[_Finalist, Fields] | _Finalist | None:
@@ -130,22 +147,22 @@ class _Planning:
         cap, host = blank["cap"], self._limits.host
         target, best, last, tried = cap - cap // 60, None, None, []
         for round_ in range(_FINALISTS):
-            solution = search.fastest(target, host) or search.leanest(host)
+            solution = search.fastest(target, host) or self._near_floor(blank, search, tried)
             fields = with_solution(blank, solution)
             if fields in tried or (solution["peak"] > cap * 1.15 and not best):
                 break
             tried.append(fields)
             check_against_survey(fields, survey, search.leaves_gradients_alone)
             last = self._judge(dict(fields), self._trace(plan=fields))
-            is_calm = last.fits and last.predicted["peaks"]["retries"] <= _HARMLESS_RETRIES
-            if last.fits and (best is None or (is_calm, -solution["seconds"]) > best[2]):
-                best = last, solution, (is_calm, -solution["seconds"])
-            if is_calm:
+            seconds = solution["seconds"] * (1 if last.is_calm else _SLOWDOWN_BY_RETRIES)
+            if last.fits and (best is None or seconds < best[2]):
+                best = last, solution, seconds
+            if last.is_calm:
                 target = min(target, solution["peak"]) + cap - last.unlimited - cap // 200
                 better = search.fastest(target, host, effort=500) if round_ == 0 else None
                 if not better or better["seconds"] > 0.985 * solution["seconds"]:
                     break
-            elif best and best[2][0]:
+            elif best and best[0].is_calm:
                 break
             else:
                 over = (
@@ -160,9 +177,7 @@ class _Planning:
         for allocator in dict.fromkeys((self._own_allocator, self._allocator)):
             blank: Fields = self._blank(survey, allocator) | {"chunked_losses": []}
             as_it_is = self._judge(blank, self._plain)
-            if as_it_is.fits and (
-                as_it_is.predicted["peaks"]["retries"] <= _HARMLESS_RETRIES or allocator == self._allocator
-            ):
+            if as_it_is.is_calm or (as_it_is.fits and allocator == self._allocator):
                 return self._finish(as_it_is, None, None)
         if not survey["optimizers"][0]:
             self._notes.append(

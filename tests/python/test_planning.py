@@ -104,6 +104,13 @@ def test_a_model_larger_than_the_budget_loads(planned):
     assert plan["predicted"]["peak_reserved"] < 24 * 32 * MIB and plan["state"]["slots"]
 
 
+def test_a_step_that_python_limits_says_so_and_is_not_followed_op_by_op_without_need(planned):
+    plan = planned("1100MiB", rows=64)[2]
+    assert plan["state"]["update_in_backward"] and not plan["segments"]
+    assert any("Python limits" in note for note in plan["assumptions"])
+    assert not any("Python limits" in note for note in planned("6GiB", rows=32768)[2]["assumptions"])
+
+
 def test_long_inputs_are_chunked_by_token(planned):
     assert len(planned("3GiB", rows=65536, layers=2)[2]["token_chunks"]) == 2
 
