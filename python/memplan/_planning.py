@@ -145,7 +145,8 @@ class _Planning:
     ) -> tuple[_Finalist, Fields] | _Finalist | None:
         """The search counts live bytes. Each trace shows what the allocator adds, and the next search allows for it."""
         cap, host = blank["cap"], self._limits.host
-        target, best, last, tried = cap - cap // 60, None, None, []
+        target, best, last = cap - cap // 60, None, None
+        tried: list[Fields] = []
         for round_ in range(_FINALISTS):
             solution = search.fastest(target, host) or self._near_floor(blank, search, tried)
             fields = with_solution(blank, solution)

@@ -45,7 +45,7 @@ def test_a_16_bit_product_with_an_odd_size_is_priced_as_slower():
         model = nn.Linear(1024, width, bias=False, dtype=torch.bfloat16)
 
         def step():
-            return model(torch.ones(4096, 1024, dtype=torch.bfloat16, device="cuda")).sum()
+            return model(torch.ones(4096, 1024, dtype=torch.bfloat16, device="cuda")).square().sum()
 
         report = memplan.trace(model, torch.optim.SGD(model.parameters()), step, gpu="h100", steps=2)
         return sum(op.seconds for op in report.estimates().ops if op.op == "aten::mm")
