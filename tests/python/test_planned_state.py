@@ -8,7 +8,8 @@ import time
 
 import pytest
 import torch
-from memplan import BadInput, Unsupported
+from memplan import BadInput, Plan, Unsupported
+from memplan._executor.held import Held
 from memplan._executor.link import Link
 from memplan._executor.partial_step import PartialStep
 from memplan._executor.weights import page_out
@@ -82,20 +83,21 @@ def test_an_update_outlasts_step_and_whatever_needs_it_waits(torch_device, monke
         original(step, updates)
         finished.append(step)
 
-    def run(planned):
+    def run(chunks):
         model, optimizer = build(torch_device, "fused" if habit == "scaler" else "adamw")
         if habit == "zeroing":
             optimizer.zero_grad = functools.partial(optimizer.zero_grad, set_to_none=False)
-        if planned:
-            plan_for(model, None, OVERLAPPED).apply(model, optimizer)
-            optimizer.register_step_post_hook(lambda *_: finished.clear())
+        plan_for(model, None, chunks).apply(model, optimizer)
+        optimizer.register_step_post_hook(lambda *_: finished.clear())
         scaler = torch.amp.GradScaler(torch_device.type) if habit == "scaler" else None
         found = train(model, optimizer, clip=habit == "clipping" and 0.5, scaler=scaler)
         return found, optimizer.state_dict()["state"]
 
     monkeypatch.setattr(PartialStep, "run", slowly)
     delay_copies(monkeypatch)
-    assert_same(run(True), run(False), 2e-4)
+    within_step = run([(*places, update.removesuffix("_overlapped")) for *places, update in OVERLAPPED])
+    assert not finished
+    assert_same(run(OVERLAPPED), within_step)
     assert finished
 
 
@@ -200,3 +202,23 @@ def test_a_weight_that_was_spilled_while_loading_can_be_cast(torch_device):
     assert_same(layer.weight, expected)
     assert type(layer.weight) is torch.nn.Parameter
     assert layer.weight.requires_grad
+
+
+def test_what_is_offloaded_does_not_depend_on_where_the_weights_are(torch_device, monkeypatch):
+    """A paged weight's views come and go, and their addresses are used again."""
+    sent, send = [], Held.send
+    monkeypatch.setattr(Held, "send", lambda held, streams: sent.append(held) or send(held, streams))
+
+    def count(chunks):
+        model, optimizer = build(torch_device)
+        fields = plan_for(model, None, chunks).to_dict()
+        fields["segments"] = [
+            {"module": f"M.blocks.{i}", "recompute": [], "offload": ["native_layer_norm#0", "mul#2", "saved#1"]}
+            for i in range(3)
+        ]
+        with Plan(fields).apply(model, optimizer):
+            sent.clear()
+            train(model, optimizer, steps=20)
+            return len(sent)
+
+    assert count(ON_GPU[:1]) == count(None) > 0

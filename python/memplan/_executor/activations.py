@@ -110,7 +110,9 @@ class PlannedTape(Tape):
             return _Packed(self._offloads, self._stand_in(tensor, self.value_of(tensor, key), self._is_at_home()))
         # Most saved tensors are no concern of the plan's, and the host has little time to spare.
         kept = Kept(tensor)
-        self._kept[identity] = weakref.ref(kept)
+        # Only the id of a storage that it holds cannot be used again, and a subclass's alias has another storage.
+        if type(tensor) is torch.Tensor:
+            self._kept[identity] = weakref.ref(kept)
         return _Packed(self._offloads, kept)
 
     def before_write(self, tensor: torch.Tensor) -> None:
