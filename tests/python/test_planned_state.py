@@ -222,3 +222,20 @@ def test_what_is_offloaded_does_not_depend_on_where_the_weights_are(torch_device
             return len(sent)
 
     assert count(ON_GPU[:1]) == count(None) > 0
+
+
+def test_a_cpu_update_shares_its_chunk_with_a_frozen_weight_that_is_still_in_use(torch_device, monkeypatch):
+    """As an adapter does with the weight that it adapts."""
+    wait, run_step = Link.wait, PartialStep.run
+    monkeypatch.setattr(Link, "wait", lambda link, done: time.sleep(0.02) or wait(link, done))
+    monkeypatch.setattr(PartialStep, "run", lambda step, updates: time.sleep(0.01) or run_step(step, updates))
+
+    def run(chunks):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(*(torch.nn.Linear(128, 128, bias=False) for _ in range(6))).to(torch_device)
+        model[3:5].requires_grad_(False)
+        optimizer = torch.optim.SGD(model.parameters())
+        with plan_for(model, None, chunks, update_in_backward=True).apply(model, optimizer):
+            return train(model, optimizer, loss=lambda m, _: m(torch.randn(4, 128, device=torch_device)).sum())
+
+    assert_same(run(ON_CPU[1:2]), run(None), 1e-5)

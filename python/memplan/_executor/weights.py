@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Iterator, MutableMapping, Sequence
 from typing import Any
 
@@ -46,10 +47,16 @@ class ChunkHome(Home):
     def __init__(self, pager: Pager, number: int) -> None:
         super().__init__(pager.link)
         self._pager, self._number = pager, number
+        # The CPU may update a chunk's trained weights while the backward pass still uses its frozen ones.
+        self._in_use = threading.RLock()
 
     @contextlib.contextmanager
     def on_device(self, modifies: bool) -> Iterator[tuple[torch.Tensor, int]]:
         self._wait_for_update()
+        with self._in_use:
+            yield from self._visit(modifies)
+
+    def _visit(self, modifies: bool) -> Iterator[tuple[torch.Tensor, int]]:
         pager, store = self._pager, self._pager.store
         if store is None:
             yield pager.slots, 0
@@ -75,12 +82,14 @@ class ChunkHome(Home):
 
     def on_host(self) -> torch.Tensor:
         self._wait_for_update()
-        return self._host().tensor()
+        with self._in_use:
+            return self._host().tensor()
 
     def forget_copy(self) -> None:
         """After a write on the host, during which a prefetch may have started."""
         if self._pager.store:
-            self._pager.store.evict(self._number)
+            with self._in_use:
+                self._pager.store.evict(self._number)
 
 
 class Pager:
