@@ -1,5 +1,6 @@
 """`memplan plan` and `memplan.plan`, from the search to the run."""
 
+import gzip
 import json
 import random
 import subprocess
@@ -250,6 +251,16 @@ def test_the_search_is_within_two_percent_of_the_optimum_that_highs_proves(seed)
     ]
     proven = optimize.milp([0] * count + [1] * stages, constraints=constraints, integrality=[1] * count + [0] * stages)
     assert proven.success and ours <= 1.02 * proven.fun
+
+
+@pytest.mark.libraries
+@pytest.mark.parametrize("job", ["bart_fp32", "gpt2_fp32", "mixtral_small"])
+def test_a_plan_is_traced_as_it_ran_on_an_h100(memplan_cli, job):
+    root = Path(__file__).parents[2]
+    recorded = json.loads(gzip.decompress((root / f"tests/data/planned/{job}.json.gz").read_bytes()))
+    Plan(recorded["plan"]).save("plan.json")
+    traced = memplan_cli("trace", "--plan", "plan.json", "--steps", "all", root / "bench/jobs/timed.py", job)
+    assert traced.report["peak_reserved"] == recorded["peak_reserved"]
 
 
 def test_differences_between_runs():
