@@ -25,7 +25,9 @@ _CURVE_POINTS = 6
 _HARMLESS_RETRIES = 2
 # More retries than that are avoided at up to this price in time.
 _SLOWDOWN_BY_RETRIES = 2
-_NO_WISHES: Fields = {"logit_bytes": 0, "token_chunks": [], "micro_batches": []}
+# The room for a chunk of logits: each of these shares of the budget in turn, while chunking costs this share of a step.
+_LOGIT_SHARES, _MOST_LOGIT_BYTES, _COSTLY = (1 / 32, 1 / 8, 1 / 4), 1 << 30, 0.05
+_NO_WISHES: Fields = {"logit_bytes": 0, "whole_logits": [], "token_chunks": [], "micro_batches": []}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,9 +92,12 @@ class _Planning:
     def _survey(self, wishes: Fields) -> tuple[Traced, Fields]:
         traced = self._trace(survey=wishes)
         assert traced.survey is not None
-        if traced.survey["reads_logits"]:
-            self._notes.append("The script reads the logits other than by cross_entropy, so they are computed whole.")
-            wishes["logit_bytes"] = 0
+        if heads := traced.survey["whole_logits"]:
+            self._notes.append(
+                f"The script reads the logits of {' and '.join(heads)} other than by cross_entropy, so they are "
+                "computed whole."
+            )
+            wishes["whole_logits"] = [*wishes["whole_logits"], *heads]
             return self._survey(wishes)
         return traced, traced.survey
 
@@ -173,7 +178,8 @@ class _Planning:
         return best[:2] if best else last
 
     def run(self) -> tuple[Plan, Traced]:
-        wishes = _NO_WISHES | {"logit_bytes": 0 if self._limits.exact else min(self._limits.device // 32, 1 << 30)}
+        least, *more = sorted({min(int(self._limits.device * share), _MOST_LOGIT_BYTES) for share in _LOGIT_SHARES})
+        wishes = _NO_WISHES | {"logit_bytes": 0 if self._limits.exact else least}
         traced, survey = self._survey(wishes)
         for allocator in dict.fromkeys((self._own_allocator, self._allocator)):
             blank: Fields = self._blank(survey, allocator) | {"chunked_losses": []}
@@ -189,11 +195,27 @@ class _Planning:
             blank = self._blank(survey, self._allocator)
             outcome = self._confirm(blank, survey, search)
             if isinstance(outcome, tuple):
-                return self._finish(*outcome, search)
+                return self._finish(*self._with_larger_loss_chunks(*outcome, search, wishes, more))
             if not (further := self._last_resort(survey)):
                 raise self._floor(blank, search)
             wishes |= further
             traced, survey = self._survey(wishes)
+
+    def _with_larger_loss_chunks(
+        self, best: _Finalist, solution: Fields, search: _core.Planner, wishes: Fields, rooms: list[int]
+    ) -> tuple[_Finalist, Fields, _core.Planner]:
+        """A small chunk takes longer to launch than to compute."""
+        unplanned = _core.seconds_per_step(self._plain.trace)
+        for room in rooms if best.fields["chunked_losses"] else ():
+            if search.untouched()["seconds"] - unplanned < _COSTLY * solution["seconds"]:
+                break
+            traced, survey = self._survey(wishes | {"logit_bytes": room})
+            other = _core.Planner(traced.trace, survey, self._settings.gpu, self._limits.exact)
+            outcome = self._confirm(self._blank(survey, self._allocator), survey, other)
+            if not (isinstance(outcome, tuple) and outcome[0].is_calm and outcome[1]["seconds"] < solution["seconds"]):
+                break
+            (best, solution), search = outcome, other
+        return best, solution, search
 
     def _last_resort(self, survey: Fields) -> Fields:
         """Token chunks, and after them ever smaller micro-batches."""

@@ -75,14 +75,16 @@ class Parcel:
 class _Memory:
     """Unpickles as a storage, once however many tensors share it."""
 
-    def __init__(self, tensor: torch.Tensor, on_gpu: bool) -> None:
+    def __init__(self, tensor: torch.Tensor, on_gpu: bool, moves_with_model: bool) -> None:
         self.storage = tensor.untyped_storage()
-        self.on_gpu = on_gpu
+        self.on_gpu, self.moves_with_model = on_gpu, moves_with_model
         self.is_float = tensor.is_floating_point() or tensor.is_complex()
 
     def __reduce__(self) -> tuple[Any, ...]:
         size = self.storage.nbytes()
         limit = (_MAX_FLOAT_BYTES if self.is_float else _MAX_INTEGER_BYTES) if self.on_gpu else _MAX_HOST_BYTES
+        if self.moves_with_model and self.is_float and size > limit:
+            return _make_weights, (size,)
         contents = None
         if 0 < size <= limit and self.storage.device.type != "meta":
             contents = bytearray(size)
@@ -98,11 +100,16 @@ def _make_storage(size: int, on_gpu: bool, is_float: bool, contents: bytearray |
     return torch.frombuffer(contents, dtype=torch.uint8).to("cuda" if on_gpu else "cpu", copy=True).untyped_storage()
 
 
+def _make_weights(size: int) -> torch.UntypedStorage:
+    return _make_storage(size, True, True, None)
+
+
 def _make_tensor(
     kind: type[torch.Tensor], storage: torch.UntypedStorage, dtype: torch.dtype, view: tuple[Any, ...], trains: bool
 ) -> torch.Tensor:
-    tensor = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *view)
-    return (tensor if kind is torch.Tensor else tensor.as_subclass(kind)).requires_grad_(trains)
+    from memplan._worker.torch_internals.tensors import leaf_of_kind
+
+    return leaf_of_kind(kind, torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *view), trains)
 
 
 def _restore_tensor(tensor: torch.Tensor, state: tuple[Any, ...]) -> None:
@@ -121,6 +128,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.home = own[0].device if own else torch.device("cpu")
         self.modules: set[str] = set()
         self._own = set(map(id, own))
+        weights = [] if self.home.type == "cuda" else list(model.parameters())
+        self._moving = {id(each) for weight in weights for each in (weight, weight.grad)}
         self._memories: dict[int, _Memory] = {}
 
     def _belongs_on_gpu(self, tensor: torch.Tensor) -> bool:
@@ -137,7 +146,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             )
         if torch.nn.parameter.is_lazy(tensor):
             raise BadInput("the model has lazy parameters: call it once first")
-        memory = _Memory(tensor, self._belongs_on_gpu(tensor))
+        memory = _Memory(tensor, self._belongs_on_gpu(tensor), id(tensor) in self._moving)
         memory = self._memories.setdefault(id(memory.storage), memory)
         view = (tensor.storage_offset(), tuple(tensor.shape), tensor.stride())
         hooks = [list((found or {}).values()) for found in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks)]
@@ -176,3 +185,16 @@ def pack(
         ) from error
     files = {name: getattr(sys.modules.get(name), "__file__", None) for name in pickler.modules if name != "__main__"}
     return buffer.getvalue(), sorted(name for name, file in files.items() if file and is_installed(file))
+
+
+class _WeightsOnHost(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        from memplan._worker.torch_internals.tensors import zero_pages
+
+        found = super().find_class(module, name)
+        return zero_pages if found is _make_weights else found
+
+
+def unpack(payload: bytes, weights_on_host: bool) -> Parcel:
+    """With `weights_on_host`, the large weights of a model that was not on a GPU wait for the model to be moved."""
+    return (_WeightsOnHost if weights_on_host else pickle.Unpickler)(io.BytesIO(payload)).load()  # type: ignore[no-any-return]

@@ -45,7 +45,7 @@ class Model(nn.Module):
         return self.head(x)
 
 
-def plan_for(model, seed=None, chunks=None, loss_rows=None, tokens=(), batches=(), **state):
+def plan_for(model, seed=None, chunks=None, loss_rows=None, head="M.head", tokens=(), batches=(), **state):
     """`seed` draws what is recomputed and offloaded. `chunks` lists (weights, gradients, state, update) in turn."""
     rng, names = random.Random(seed), [name for name, _ in model.named_modules(prefix="M")]
 
@@ -68,7 +68,7 @@ def plan_for(model, seed=None, chunks=None, loss_rows=None, tokens=(), batches=(
     fields = dict.fromkeys(("measures", "curve", "assumptions"), ()) | {
         "format": 1, "gpu": "h100-80gb", "budget": None, "cap": None, "allocator": "", "predicted": {}, "unplanned": {}, "inputs": {},
         "models": [{"name": "M", "signature": structure.signature_of(model)}],
-        "chunked_losses": [{"module": "M.head", "rows": loss_rows}] if loss_rows else [],
+        "chunked_losses": [{"module": head, "rows": loss_rows}] if loss_rows else [],
         "token_chunks": [{"module": name, "rows": 7} for name in tokens],
         "micro_batches": [{"module": name, "rows": 2} for name in batches],
         "segments": segments,

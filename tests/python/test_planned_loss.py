@@ -83,9 +83,10 @@ def test_the_projection_is_computed_once(torch_device, monkeypatch):
     assert rows == [0, 8, 8, 4]
 
 
-def test_logits_read_after_the_update_are_refused(torch_device):
+@pytest.mark.parametrize("fused", [False, True])
+def test_logits_read_after_the_update_are_refused(torch_device, fused):
     model = Head().to(torch_device)
-    optimizer = torch.optim.SGD(model.parameters())
+    optimizer = torch.optim.AdamW(model.parameters(), fused=fused)
     plan_for(model, loss_rows=8).apply(model, optimizer)
     logits = model(torch.randn(20, 5, device=torch_device))
     flat(logits, torch.zeros(20, dtype=torch.long, device=torch_device)).backward()

@@ -100,9 +100,55 @@ def test_logits_that_are_read_are_not_chunked_and_exact_changes_no_rounding(plan
     )
 
 
+def test_logits_that_are_read_after_the_update_are_not_chunked(memplan_cli, write_script):
+    source = SCRIPT.replace("LAYERS", "8").replace("1e-4", "1e-4, foreach=False") + "    logits.argmax(-1)\n"
+    memplan_cli("plan", "--gpu", "h100", "--budget", "1500MiB", "-o", "plan.json", write_script(source), 4096)
+    plan = Plan.load("plan.json").to_dict()
+    assert not plan["chunked_losses"] and any("reads the logits of" in note for note in plan["assumptions"])
+
+
+@pytest.mark.parametrize("is_head", [True, False])
+def test_an_embedding_is_chunked_if_it_serves_as_the_output_layer(is_head):
+    class Tied(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed = torch.nn.Embedding(32000, 128)
+            self.blocks = torch.nn.Sequential(*(torch.nn.Linear(128, 128) for _ in range(12)))
+
+        def forward(self, tokens):
+            x = self.blocks(self.embed(tokens) + torch.arange(128))
+            return x @ self.embed.weight.T if is_head else x[:, :100]
+
+    def step(model, optimizer):
+        tokens = torch.randint(100, (8192 if is_head else 131072,))
+        torch.nn.functional.cross_entropy(model(tokens), tokens).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    model = Tied()
+    plan = memplan.plan(model, torch.optim.AdamW(model.parameters()), step, gpu="h100", budget="900MiB", steps=3)
+    assert plan.to_dict()["unplanned"]["peak_reserved"] > 900 * MIB
+    assert [each["module"] for each in plan.to_dict()["chunked_losses"]] == ["Tied.embed.weight"] * is_head
+    # There is room for chunks that take longer to compute than to launch.
+    assert all(each["rows"] >= 1024 for each in plan.to_dict()["chunked_losses"])
+
+
 def test_a_model_larger_than_the_budget_loads(planned):
     plan = planned("500MiB", rows=512, layers=24)[2]
     assert plan["predicted"]["peak_reserved"] < 24 * 32 * MIB and plan["state"]["slots"]
+
+
+@pytest.mark.parametrize("home", ["cpu", "meta"])
+def test_the_python_api_plans_a_model_larger_than_the_budget(home):
+    def step(model, optimizer):
+        model(torch.randn(64, 1024, device=model[0].bias.device)).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024, device=home) for _ in range(80)))
+    optimizer = torch.optim.AdamW(model.parameters())
+    plan = memplan.plan(model, optimizer, step, gpu="h100", budget="250MiB", steps=3)
+    assert plan.to_dict()["predicted"]["peak_reserved"] <= 250 * MIB
 
 
 def test_a_step_that_python_limits_says_so_and_is_not_followed_op_by_op_without_need(planned):

@@ -59,12 +59,10 @@ def apply_to(
         target = torch.empty(0, device=device or first.device).device
         if target.type == "cuda":
             set_allocator(plan["allocator"])
-        if executor.loader:
-            executor.loader.spills = True
-        if device:
+        if device and executor.loader:
+            executor.loader.move(model, target)
+        elif device:
             model.to(target)
-        if executor.loader:
-            executor.loader.spills = False
         if optimizer is not None:
             executor.watch(optimizer)
         executor.adopt(model, name)

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
+from memplan._executor.projection import Use
 from memplan._executor.torch_internals import unobserved
 
 # ("to", dtype), ("mul", number), ("div", number) or ("tanh", None)
@@ -20,6 +23,27 @@ _PIECES = 8
 def transformed(logits: torch.Tensor, transform: Transform) -> torch.Tensor:
     name, argument = transform
     return getattr(logits, name)(*(() if argument is None else (argument,)))  # type: ignore[no-any-return]
+
+
+def whole_logits(transforms: Sequence[Transform], hidden: Any, weight: Any, bias: Any) -> torch.Tensor:
+    with torch.autocast(hidden.device.type, enabled=False):
+        logits = F.linear(hidden, weight, bias)
+        for transform in transforms:
+            logits = transformed(logits, transform)
+    return logits
+
+
+def gradients_of(
+    function: Callable[..., torch.Tensor], operands: Sequence[Any], wanted: Sequence[bool], upstream: torch.Tensor
+) -> list[torch.Tensor | None]:
+    """For a backward pass, by running `function` again. Under create_graph they have gradients themselves."""
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Views, or a tied weight would also be reached through the hidden states.
+        own = [each.view_as(each) if is_wanted else each for each, is_wanted in zip(operands, wanted, strict=True)]
+        inputs = list(itertools.compress(own, wanted))
+        found = iter(torch.autograd.grad(function(*own), inputs, upstream, create_graph=create_graph))
+    return [next(found) if is_wanted else None for is_wanted in wanted]
 
 
 class _Rows:
@@ -50,6 +74,7 @@ class Loss:
     ignore_index: int
     reduction: str
     smoothing: float
+    on_use: Callable[[Use], None]
 
     def _scores(self, logits: torch.Tensor) -> tuple[torch.Tensor, list[torch.Tensor]]:
         """Log probabilities, and the result of each tanh on the way."""
@@ -85,6 +110,18 @@ class Loss:
         for bend in bends:
             gradient.mul_(1 - bend.to(gradient.dtype).square())
         torch.mul(gradient, rows.factor[own], out=logits)
+
+    def whole(self, hidden: Any, weight: Any, bias: Any, target: torch.Tensor) -> torch.Tensor:
+        self.on_use(Use.WHOLE)
+        logits = whole_logits(self.transforms, hidden, weight, bias).to(self._dtype(hidden.dtype))
+        return F.cross_entropy(
+            logits,
+            target,
+            None if self.class_weights is None else self.class_weights.to(logits.dtype),
+            ignore_index=self.ignore_index,
+            reduction=self.reduction,
+            label_smoothing=self.smoothing,
+        )
 
     def divisor(self, target: torch.Tensor) -> torch.Tensor | int:
         if self.reduction != "mean":
@@ -140,8 +177,9 @@ class ProjectedLoss(torch.autograd.Function):
             return losses if loss.reduction == "none" else losses.sum() / ctx.divisor
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        if torch.is_grad_enabled():  # create_graph, which the sweep cannot serve
+            return None, None, *gradients_of(ctx.loss.whole, ctx.saved_tensors, ctx.needs_input_grad[2:], upstream)
         gradients, ctx.gradients = ctx.gradients, None
         with unobserved():
             if gradients is None:

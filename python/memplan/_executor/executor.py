@@ -16,16 +16,16 @@ from torch.optim import Optimizer
 from memplan._executor import structure
 from memplan._executor.activations import Decisions, PlannedTape
 from memplan._executor.chunk import Chunk, Member
-from memplan._executor.lazy_logits import project_lazily
+from memplan._executor.heads import Heads
 from memplan._executor.link import Link
 from memplan._executor.loading import Loader
 from memplan._executor.micro_batches import in_micro_batches
 from memplan._executor.paged import Paged
 from memplan._executor.partial_step import is_separable
+from memplan._executor.projection import Use, refuse_if_late
 from memplan._executor.tape import Tape
 from memplan._executor.token_chunks import in_token_chunks
 from memplan._executor.torch_internals import (
-    has_hooks,
     has_saved_tensor_hooks,
     in_backward,
     intercept_calls,
@@ -52,7 +52,8 @@ class Executor:
         self.models: dict[str, nn.Module] = {}
         self._parts: dict[nn.Module, list[nn.Module]] = {}
         self._decisions = {each["module"]: Decisions(each["recompute"], each["offload"]) for each in plan["segments"]}
-        self._loss_rows = {each["module"]: each["rows"] for each in plan["chunked_losses"]}
+        loss_rows = {each["module"]: each["rows"] for each in plan["chunked_losses"]}
+        self._heads = Heads(loss_rows, self._update_count, self.on_logits)
         self._token_rows = {each["module"]: each["rows"] for each in plan["token_chunks"]}
         self._batch_rows = {each["module"]: each["rows"] for each in plan["micro_batches"]}
         self._state: Fields = plan["state"] or {"chunks": []}
@@ -74,6 +75,7 @@ class Executor:
     def adopt(self, model: nn.Module, name: str) -> None:
         self.models[name], self._parts[model] = model, list(model.modules())
         self._place_weights(model, name)
+        self._undo.append(self._heads.adopt(model, name))
         blocks = set(map(id, structure.blocks_of(model)))
         for path, module in model.named_modules(prefix=name):
             # A script may call a part of the model rather than the whole.
@@ -85,7 +87,7 @@ class Executor:
         self._assign_chunks()
 
     def intercepts(self, path: str, module: nn.Module) -> bool:
-        return path in self._loss_rows or path in self._token_rows or path in self._batch_rows
+        return path in self._heads.rows or path in self._token_rows or path in self._batch_rows
 
     def watch(self, optimizer: Optimizer) -> None:
         self._optimizers.append(weakref.ref(optimizer))
@@ -192,12 +194,13 @@ class Executor:
     ) -> Any:
         if not self._pass.is_open and not in_backward():
             self.check_inputs(path, args, kwargs)
-            with self._outermost(model, path):
+            with self._outermost(model, path), self._heads.watching(module):
                 return self.run_module(module, path, call, args, kwargs)
         if is_block and (tape := self._pass.tape):
             tape.end_segment(is_last=False)
             tape.begin_segment(path)
-        return self.run_module(module, path, call, args, kwargs)
+        with self._heads.watching(module):
+            return self.run_module(module, path, call, args, kwargs)
 
     def run_module(
         self, module: nn.Module, path: str, call: Callable[..., Any], args: tuple[Any, ...], kwargs: Fields
@@ -206,18 +209,13 @@ class Executor:
             return in_micro_batches(module, call, self._batch_rows[path], args, kwargs)
         if path in self._token_rows:
             return in_token_chunks(call, self._token_rows[path], args, kwargs)
-        is_simple = len(args) == 1 and not kwargs and type(args[0]) is torch.Tensor and args[0].dim() > 1
-        if path in self._loss_rows and isinstance(module, nn.Linear) and is_simple and not has_hooks(module):
-            return project_lazily(
-                module, args[0], self._loss_rows[path], self._update_count, functools.partial(self.on_logits, path)
-            )
-        return call(*args, **kwargs)
+        return self._heads.call(module, path, call, args, kwargs)
 
     def _update_count(self) -> int:
         return sum(updates.count for updates in self._updates.values())
 
-    def on_logits(self, path: str, computed: bool) -> None:
-        pass
+    def on_logits(self, path: str, use: Use) -> None:
+        refuse_if_late(use)
 
     def remove(self) -> None:
         while self._undo:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -10,8 +10,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from memplan._executor.chunked_loss import Loss, ProjectedLoss, Transform, transformed
-from memplan._executor.torch_internals import as_plain_tensors, tree_map_only, version, wrapper
+from memplan._executor.chunked_loss import Loss, ProjectedLoss, Transform, gradients_of, whole_logits
+from memplan._executor.projection import Projection, Use
+from memplan._executor.torch_internals import as_plain_tensors, tree_map_only, wrapper
 from memplan.errors import Unsupported
 
 _METADATA = {
@@ -31,6 +32,8 @@ _METADATA = {
     "__len__",
     "is_floating_point",
     "element_size",
+    "requires_grad",
+    "grad_fn",
 }
 _RESHAPES = {"view", "reshape", "flatten", "contiguous"}
 _CASTS = {"float", "bfloat16", "half", "double", "to", "type_as"}
@@ -45,16 +48,39 @@ _SCALINGS = {
 _CROSS_ENTROPY = inspect.signature(F.cross_entropy)
 
 
-@dataclasses.dataclass
-class Projection:
-    """One call of the output layer."""
+class _Pending(torch.autograd.Function):
+    """Gives lazy logits their place in the graph. A custom Function takes its inputs' places without asking them."""
 
-    weight: torch.Tensor
-    bias: torch.Tensor | None
-    rows: int
-    needs_gradients: bool
-    is_current: Callable[[], bool]
-    on_use: Callable[[bool], None]  # with whether the logits had to be computed
+    @staticmethod
+    def forward(ctx: Any, lazy: Callable[[], LazyLogits], *operands: Any) -> LazyLogits:
+        logits = lazy()
+        # Not save_for_backward: a checkpoint counts what is saved, and the tape names it by its number.
+        ctx.operands, ctx.projection, ctx.values = operands, logits.projection, logits.values_from
+        return logits
+
+    @staticmethod
+    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        # Other weights may have been updated in this backward pass, but these wait for their gradients.
+        ctx.projection.on_use(Use.WHOLE if ctx.projection.is_unwritten() else Use.TOO_LATE)
+        return None, *gradients_of(ctx.values, ctx.operands, ctx.needs_input_grad[1:], upstream)
+
+
+class _Computed(torch.autograd.Function):
+    """The values, in the place of the lazy logits, whichever Function gave them that."""
+
+    @staticmethod
+    def forward(ctx: Any, lazy: LazyLogits) -> torch.Tensor:
+        # A Function's result cannot be written to if it counts as a view.
+        return lazy.values_from(lazy.hidden, lazy.projection.weight, lazy.projection.bias).data
+
+    @staticmethod
+    def backward(ctx: Any, upstream: torch.Tensor) -> torch.Tensor:
+        return upstream
+
+
+def _values(transforms: tuple[Transform, ...], classes_second: bool, *operands: Any) -> torch.Tensor:
+    logits = whole_logits(transforms, *operands)
+    return logits.transpose(1, -1) if classes_second else logits
 
 
 class LazyLogits(torch.Tensor):
@@ -64,7 +90,9 @@ class LazyLogits(torch.Tensor):
     hidden: torch.Tensor
     transforms: tuple[Transform, ...]
     classes_second: bool  # as cross_entropy wants them for more than two dimensions
+    values_from: Callable[..., torch.Tensor]  # the hidden states, the weight and the bias
     computed: torch.Tensor | None
+    own_node: object = None
 
     @staticmethod
     def make(
@@ -73,32 +101,31 @@ class LazyLogits(torch.Tensor):
         transforms: tuple[Transform, ...] = (),
         classes_second: bool = False,
     ) -> LazyLogits:
-        dtype = next((argument for name, argument in reversed(transforms) if name == "to"), hidden.dtype)
-        like = torch.empty(*hidden.shape[:-1], len(projection.weight), dtype=dtype, device="meta")
-        lazy: LazyLogits = wrapper(LazyLogits, like.transpose(1, -1) if classes_second else like, hidden.device)
-        vars(lazy).update(
-            projection=projection, hidden=hidden, transforms=transforms, classes_second=classes_second, computed=None
-        )
+        def unlinked() -> LazyLogits:
+            dtype = next((argument for name, argument in reversed(transforms) if name == "to"), hidden.dtype)
+            like = torch.empty(*hidden.shape[:-1], len(projection.weight), dtype=dtype, device="meta")
+            lazy: LazyLogits = wrapper(LazyLogits, like.transpose(1, -1) if classes_second else like, hidden.device)
+            lazy.projection, lazy.hidden, lazy.computed = projection, hidden, None
+            lazy.transforms, lazy.classes_second = transforms, classes_second
+            lazy.values_from = functools.partial(_values, transforms, classes_second)
+            return lazy
+
+        if not projection.needs_gradients:
+            return unlinked()
+        lazy: LazyLogits = _Pending.apply(unlinked, hidden, projection.weight, projection.bias)
+        lazy.own_node = lazy.grad_fn
         return lazy
 
     def compute(self) -> torch.Tensor:
-        projection = self.projection
         if self.computed is None:
-            if not projection.is_current():
-                raise Unsupported(
-                    "the plan skips the logits, and the weights have been updated since: read the logits before the "
-                    "backward pass, or plan again with a script that reads them within the traced steps"
-                )
-            projection.on_use(True)
-            with (
-                torch.set_grad_enabled(projection.needs_gradients),
-                torch.autocast(self.hidden.device.type, enabled=False),
-            ):
-                logits = F.linear(self.hidden, projection.weight, projection.bias)
-                for transform in self.transforms:
-                    logits = transformed(logits, transform)
-                self.computed = logits.transpose(1, -1) if self.classes_second else logits
+            self.projection.on_use(Use.WHOLE if self.projection.is_current() else Use.TOO_LATE)
+            with torch.enable_grad():
+                self.computed = _Computed.apply(self)
         return self.computed
+
+    def _can_wait(self) -> bool:
+        """Once a custom Function has returned these logits, their gradient has to pass through it."""
+        return self.computed is None and self.grad_fn is self.own_node
 
     def _with_hidden(self, hidden: torch.Tensor) -> LazyLogits:
         return LazyLogits.make(self.projection, hidden, self.transforms)
@@ -148,7 +175,7 @@ class LazyLogits(torch.Tensor):
         )
         if not (is_usual and fits and target.dtype == torch.long and projection.is_current()):
             return None
-        projection.on_use(False)
+        projection.on_use(Use.CHUNKED)
         loss = Loss(
             projection.rows,
             self.transforms,
@@ -156,6 +183,7 @@ class LazyLogits(torch.Tensor):
             given["ignore_index"],
             given["reduction"],
             given["label_smoothing"],
+            projection.on_use,
         )
         operands = self.hidden.flatten(0, -2), projection.weight, projection.bias, target.flatten()
         with torch.set_grad_enabled(projection.needs_gradients and torch.is_grad_enabled()):
@@ -174,11 +202,11 @@ class LazyLogits(torch.Tensor):
                 with as_plain_tensors():
                     return function(*args, **kwargs)
             result = None
-            if first.computed is None and function is F.cross_entropy:
+            if first._can_wait() and function is F.cross_entropy:
                 given = _CROSS_ENTROPY.bind(*args, **kwargs)
                 given.apply_defaults()
                 result = first._cross_entropy(given.arguments)
-            elif first.computed is None and args and torch.is_grad_enabled() >= first.projection.needs_gradients:
+            elif first._can_wait() and args and torch.is_grad_enabled() >= first.projection.needs_gradients:
                 result = first._deferred(name, function, args[1:], kwargs)
             if result is not None:
                 return result
@@ -200,18 +228,3 @@ def _spares_last_dimension(index: Any, rank: int) -> bool:
         return True
     used = sum(part.dim() if isinstance(part, torch.Tensor) and part.dtype == torch.bool else 1 for part in parts)
     return used < rank and not any(part is Ellipsis for part in parts)
-
-
-def project_lazily(
-    layer: Any, hidden: torch.Tensor, rows: int, updates: Callable[[], int], on_use: Callable[[bool], None]
-) -> LazyLogits:
-    weight, bias, kind = layer.weight, layer.bias, hidden.device.type
-    if torch.is_autocast_enabled(kind) and weight.dtype != torch.float64:
-        dtype = torch.get_autocast_dtype(kind)
-        hidden, weight, bias = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
-    then = version(weight), updates()
-    is_a_copy = weight is not layer.weight
-    projection = Projection(
-        weight, bias, rows, torch.is_grad_enabled(), lambda: is_a_copy or then == (version(weight), updates()), on_use
-    )
-    return LazyLogits.make(projection, hidden)

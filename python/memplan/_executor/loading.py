@@ -27,6 +27,13 @@ class Loader:
             nn.modules.module.register_module_parameter_registration_hook(self._spill).remove,
         ]
 
+    def move(self, model: nn.Module, device: torch.device) -> None:
+        self.spills = True
+        try:
+            model.to(device)
+        finally:
+            self.spills = False
+
     def _spill(self, module: nn.Module, _: str, parameter: nn.Parameter | None) -> None:
         if self.spills and parameter is not None and parameter.is_cuda and is_pageable(module, parameter):
             page_out(parameter, self._link_for(parameter.device))

@@ -68,6 +68,14 @@ def output_projection_of(model: nn.Module) -> nn.Module | None:
     return widest if sum(linear.out_features == widest.out_features for linear in linears) <= 2 else None
 
 
+def bare_projection_of(model: nn.Module) -> nn.Parameter | None:
+    """A matrix that may serve as the output layer without being in one, such as an embedding."""
+    linears = [module for module in model.modules() if isinstance(module, nn.Linear)]
+    widest = max((linear.out_features for linear in linears), default=0)
+    tall = [p for p in model.parameters() if p.dim() == 2 and max(p.shape) >= max(2 * min(p.shape), widest + 1)]
+    return max(tall, key=lambda p: max(p.shape), default=None)
+
+
 def extents_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Extents:
     leaves = tree_flatten_with_path({**dict(enumerate(args)), **kwargs})[0]
     return {keystr(path): [leaf.numel(), *leaf.shape] for path, leaf in leaves if isinstance(leaf, torch.Tensor)}

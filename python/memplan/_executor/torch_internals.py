@@ -56,6 +56,10 @@ def version(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
 def alias(tensor: torch.Tensor) -> torch.Tensor:
     """Outside the graph, but with the same version counter, also when called from a dispatch mode."""
     with torch._C._SetExcludeDispatchKeyGuard(_IN_PLACE_OR_VIEW, False):
@@ -83,11 +87,18 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def saved_tensor_hooks() -> object:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
 def has_saved_tensor_hooks() -> bool:
-    return (
-        torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
-        or not _C._autograd._saved_tensors_hooks_is_enabled()
-    )
+    return saved_tensor_hooks() is not None or not _C._autograd._saved_tensors_hooks_is_enabled()
+
+
+def without_function_mode(kind: type) -> contextlib.AbstractContextManager[Any]:
+    """Lifts the innermost mode, if it is of this kind."""
+    is_on = isinstance(torch.overrides._get_current_function_mode(), kind)
+    return torch.overrides._pop_mode_temporarily() if is_on else contextlib.nullcontext()
 
 
 @functools.cache

@@ -12,7 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from memplan._executor.lazy_logits import project_lazily
+from memplan._executor.lazy_logits import LazyLogits
+from memplan._executor.projection import Projection, Use, refuse_if_late
 from memplan._executor.torch_internals import intercept_calls
 from memplan._parallel.recomputation import lighten, recompute
 
@@ -42,9 +43,14 @@ class Task:
         return self.loss(model, *self.row)
 
 
-def chunk_loss(head: nn.Module, on_use: Callable[[bool], None] = lambda _: None) -> Callable[[], None]:
+def chunk_loss(head: nn.Module, on_use: Callable[[Use], None] = refuse_if_late) -> Callable[[], None]:
     """Returns what undoes it."""
-    return intercept_calls(head, lambda _, hidden: project_lazily(head, hidden, _LOSS_ROWS, lambda: 0, on_use))
+
+    def project(_: object, hidden: torch.Tensor) -> LazyLogits:
+        projection = Projection((hidden, head.weight, head.bias), _LOSS_ROWS, lambda: 0, on_use)
+        return LazyLogits.make(projection, projection.hidden)
+
+    return intercept_calls(head, project)
 
 
 class _EndOfStage(BaseException):

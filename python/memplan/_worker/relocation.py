@@ -48,7 +48,10 @@ class Relocation(TorchFunctionMode):
     ) -> Any:
         kwargs = dict(kwargs or {})
         name = getattr(function, "__name__", "")
-        caller = sys._getframe(1).f_globals.get("__name__", "")
+        frame = sys._getframe(1)
+        while frame.f_code.co_name == "__torch_function__" and frame.f_back:  # another mode, passing the call on
+            frame = frame.f_back
+        caller = frame.f_globals.get("__name__", "")
         # torch's optimizers, data loaders and RNNs put tensors on the CPU on purpose.
         if caller.startswith(("torch.optim", "torch.utils", "torch.nn.utils", "torch.nn.modules.rnn", "memplan.")):
             return function(*args, **kwargs)

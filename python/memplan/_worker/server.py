@@ -7,7 +7,6 @@ import functools
 import importlib
 import inspect
 import os
-import pickle
 import sys
 import warnings
 from collections.abc import Callable
@@ -19,7 +18,7 @@ import torch
 from memplan import _tracer
 from memplan._job import Job
 from memplan._process import Channel
-from memplan._transfer import Parcel
+from memplan._transfer import Parcel, unpack
 from memplan._worker.relocation import Relocation
 from memplan._worker.script import trace_script
 from memplan._worker.session import Session, take_over
@@ -52,12 +51,16 @@ def _run_step(session: Session, parcel: Parcel, step: Callable[[], object]) -> N
 
 
 def _train(session: Session, job: Job, steps: int) -> None:
-    parcel: Parcel = pickle.loads(job.payload.read_bytes())
+    executor = session.executor
+    loader = executor.loader if executor else None
+    parcel = unpack(job.payload.read_bytes(), weights_on_host=loader is not None)
     parcel.switches.apply()
     session.training.limit = None
+    if loader and parcel.home.type != "cuda":
+        loader.move(parcel.model, torch.device("cuda"))
     session.training.adopt(parcel.model)
     step = _bound_step(parcel)
-    if executor := session.executor:
+    if executor:
         if parcel.optimizer:
             executor.watch(parcel.optimizer)
         name = executor.name_for(parcel.model)

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from memplan import _tracer
+from memplan._executor.projection import Use
 from memplan._job import Job
 from memplan._parallel.anatomy import dissect
 from memplan._parallel.recomputation import OverwriteWatch, lighten
@@ -70,10 +71,10 @@ def _survey(session: Session, program: _Program, details: Fields) -> None:
 
     steps = {"plain": train()}
     if anatomy["head"]:
-        computed: set[bool] = set()
-        chunk_loss(model.get_submodule(anatomy["head"]), computed.add)
+        uses: set[Use] = set()
+        chunk_loss(model.get_submodule(anatomy["head"]), uses.add)
         chunked = train()
-        steps |= {"chunked": chunked} if computed == {False} else {}
+        steps |= {"chunked": chunked} if uses == {Use.CHUNKED} else {}
     if not overwrites.saw_one:
         for path in anatomy["layers"]:
             lighten(model.get_submodule(path))

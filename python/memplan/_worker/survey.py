@@ -17,6 +17,7 @@ from memplan._executor import structure
 from memplan._executor.executor import Executor, Fields
 from memplan._executor.micro_batches import batch_of, can_join
 from memplan._executor.partial_step import can_fuse, is_separable, settings_of
+from memplan._executor.projection import Use
 from memplan._executor.torch_internals import has_gradient_hooks, has_hooks, has_step_hooks, tree_leaves, version
 from memplan._worker.survey_tape import SurveyRun, SurveyTape
 from memplan._worker.token_wise import TokenWatch
@@ -31,7 +32,8 @@ def _rows_within(room: int, bytes_per_row: int) -> int:
 
 
 class Surveyor(Executor):
-    """`wishes` has the room for a chunk of logits (0 for none), and the token chunks and micro-batches to run with."""
+    """`wishes` has the room for a chunk of logits (0 for none), the heads to leave whole, and the token chunks and
+    micro-batches to run with."""
 
     def __init__(self, wishes: Fields) -> None:
         blank: Fields = {"models": [], "inputs": {}, "segments": [], "state": None, "chunked_losses": []}
@@ -43,7 +45,7 @@ class Surveyor(Executor):
         self._settings: dict[int, list[Fields]] = {}
         self._stepped: dict[int, Optimizer] = {}
         self._is_steady = self._is_separable = True
-        self._logit_uses: dict[str, set[tuple[bool, bool]]] = collections.defaultdict(set)
+        self._needs_logits: dict[str, bool] = {}  # for each head whose result is used
         self._token_wise: dict[str, int] = {}
         self._batches: dict[str, list[int]] = {}  # of each call of a block; 0 where it cannot be split
         register_optimizer_step_pre_hook(self._before_step)
@@ -75,15 +77,19 @@ class Surveyor(Executor):
             if parameter.requires_grad:
                 self._is_separable &= not has_gradient_hooks(parameter) and type(parameter) is nn.Parameter
                 parameter.register_post_accumulate_grad_hook(functools.partial(self._on_gradient, gradients))
-        head: Any = structure.output_projection_of(model)
-        if head is not None and self._wishes["logit_bytes"]:
-            path = next(path for path, module in model.named_modules(prefix=name) if module is head)
-            self._loss_rows[path] = _rows_within(
-                self._wishes["logit_bytes"], head.out_features * head.weight.element_size()
-            )
+        self._offer_heads(model, name)
         blocks = {block for block in structure.blocks_of(model) if self._may_split_batch(block)}
         self._batches |= {path: [] for path, module in model.named_modules(prefix=name) if module in blocks}
         super().adopt(model, name)
+
+    def _offer_heads(self, model: nn.Module, name: str) -> None:
+        layer, matrix = structure.output_projection_of(model), structure.bare_projection_of(model)
+        named: list[tuple[str, Any]] = [*model.named_modules(prefix=name), *model.named_parameters(prefix=name)]
+        for path, each in named if self._wishes["logit_bytes"] else ():
+            if (each is layer or each is matrix) and path not in self._wishes["whole_logits"]:
+                weight: Any = each.weight if isinstance(each, nn.Module) else each
+                row_bytes = max(weight.shape) * weight.element_size()
+                self._heads.rows[path] = _rows_within(self._wishes["logit_bytes"], row_bytes)
 
     @staticmethod
     def _may_split_batch(block: nn.Module) -> bool:
@@ -147,8 +153,9 @@ class Surveyor(Executor):
     def open_tape(self, device: torch.device, persistent: set[int]) -> SurveyTape:
         return SurveyTape(device, persistent, self._runs)
 
-    def on_logits(self, path: str, computed: bool) -> None:
-        self._logit_uses[path].add((computed, self.models[path.partition(".")[0]].training))
+    def on_logits(self, path: str, use: Use) -> None:
+        is_needed = use is Use.TOO_LATE or (use is Use.WHOLE and self.models[path.partition(".")[0]].training)
+        self._needs_logits[path] = self._needs_logits.get(path, False) or is_needed
 
     def _on_gradient(self, gradients: list[tuple[int, int]], parameter: torch.Tensor) -> None:
         assert parameter.grad is not None
@@ -189,17 +196,16 @@ class Surveyor(Executor):
             row[7] = row[7] if id(parameter) in owners else []
         separable = self._is_separable and len(owned) == len(owners) and all(map(is_separable, optimizers))
         fused = all(group.get("fused") for each in optimizers for group in each.param_groups)
-        uses = self._logit_uses
         return {
             "runs": [run.row() for run in self._runs if run.end],
             "parameters": [row for _, row in self._parameters],
             "optimizers": [separable, self._is_steady, all(map(can_fuse, optimizers)), fused],
             "models": self.plan["models"],
             "inputs": self.plan["inputs"],
-            "chunked_losses": [{"module": path, "rows": rows} for path, rows in self._loss_rows.items() if uses[path]],
+            "chunked_losses": [{"module": path, "rows": self._heads.rows[path]} for path in self._needs_logits],
             "token_chunks": self.plan["token_chunks"],
             "micro_batches": self.plan["micro_batches"],
             "batches": {path: max(rows) for path, rows in self._batches.items() if min(rows, default=0)},
-            "reads_logits": any((True, True) in each for each in uses.values()),
+            "whole_logits": [path for path, is_needed in self._needs_logits.items() if is_needed],
             "token_wise": {path: widest for path, widest in self._token_wise.items() if widest},
         }

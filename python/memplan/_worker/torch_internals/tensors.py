@@ -41,7 +41,17 @@ def blank_storage(size: int, on_gpu: bool, is_float: bool) -> torch.UntypedStora
         forget(blank[: size // 2 * 2].view(torch.float16) if is_float else blank)
         return blank.untyped_storage()
     _tracer.assume("CPU tensors above 64 MiB were not copied to the tracer, and read as zeros.")
+    return zero_pages(size)
+
+
+def zero_pages(size: int) -> torch.UntypedStorage:
+    """Host memory that costs nothing until it is written."""
     return torch.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), dtype=torch.uint8).untyped_storage()
+
+
+def leaf_of_kind(kind: type[torch.Tensor], tensor: torch.Tensor, trains: bool) -> torch.Tensor:
+    """as_subclass would make a view, whose base keeps the memory when a plan moves the weight to the host."""
+    return torch.Tensor._make_subclass(kind, tensor, trains)
 
 
 def on_modules_moved(notify: Callable[[torch.nn.Module], None]) -> None:

@@ -1,0 +1,102 @@
+"""Finds the calls of the output layers whose loss is chunked, and makes their logits lazy."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
+from torch.overrides import TorchFunctionMode
+
+from memplan._executor.lazy_logits import LazyLogits
+from memplan._executor.projection import Projection, Use
+from memplan._executor.torch_internals import base_of, has_hooks, saved_tensor_hooks, without_function_mode
+
+_PRODUCTS = (torch.matmul, torch.mm, torch.Tensor.matmul, torch.Tensor.mm, torch.Tensor.__matmul__)
+Project = Callable[[str, tuple[Any, Any, Any]], LazyLogits]
+
+
+def _are_hidden_states(value: object) -> bool:
+    return type(value) is torch.Tensor and value.dim() > 1 and value.layout is torch.strided and not value.is_nested
+
+
+def _linear_operands(input: Any, weight: Any, bias: Any = None) -> tuple[Any, Any, Any]:
+    return input, weight, bias
+
+
+class _Products(TorchFunctionMode):
+    """Sees F.linear(x, matrix) and x @ matrix.T, for a head that is no module."""
+
+    def __init__(self, paths: dict[int, str], project: Project) -> None:
+        super().__init__()
+        self._paths, self._project = paths, project
+        # A checkpoint that starts later runs its function again without this mode, and must find the same ops.
+        self._hooks = saved_tensor_hooks()
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_product = function in _PRODUCTS and len(args) == 2 and not kwargs
+        if is_product or function is F.linear:
+            hidden, matrix, bias = _linear_operands(*args, **kwargs or {})
+            path = self._paths.get(id(base_of(matrix))) if isinstance(matrix, torch.Tensor) else None
+            if path and matrix.dim() == 2 and _are_hidden_states(hidden) and saved_tensor_hooks() == self._hooks:
+                weight = matrix.t() if is_product else matrix
+                if len(weight) > weight.shape[1] == hidden.shape[-1]:
+                    return self._project(path, (hidden, weight, bias))
+        return function(*args, **kwargs or {})
+
+
+class Heads:
+    """`rows` is by the path of an nn.Linear or of a matrix. `updates` counts the chunks that have been updated."""
+
+    def __init__(self, rows: dict[str, int], updates: Callable[[], int], on_use: Callable[[str, Use], None]) -> None:
+        self.rows, self._updates, self._on_use = rows, updates, on_use
+        self._matrices: dict[nn.Module, dict[int, str]] = {}  # for each module that holds any
+        self._steps = 0
+
+    def adopt(self, model: nn.Module, name: str) -> Callable[[], None]:
+        """Returns what undoes it."""
+        matrices = {id(p): path for path, p in model.named_parameters(prefix=name) if path in self.rows}
+        for module in model.modules() if matrices else ():
+            if any(id(p) in matrices for p in module.parameters()):
+                self._matrices[module] = matrices
+        layers = [module for path, module in model.named_modules(prefix=name) if path in self.rows]
+        weights = {*matrices, *(id(p) for layer in layers for p in layer.parameters())}
+        hook = register_optimizer_step_post_hook(functools.partial(self._after_step, weights)) if weights else None
+
+        def undo() -> None:
+            self._matrices.clear()
+            if hook:
+                hook.remove()
+
+        return undo
+
+    def _after_step(self, weights: set[int], optimizer: Optimizer, *_: object) -> None:
+        self._steps += any(id(p) in weights for group in optimizer.param_groups for p in group["params"])
+
+    def _project(self, path: str, operands: tuple[Any, Any, Any]) -> LazyLogits:
+        on_use = functools.partial(self._on_use, path)
+        projection = Projection(operands, self.rows[path], lambda: self._steps + self._updates(), on_use)
+        return LazyLogits.make(projection, projection.hidden)
+
+    def call(
+        self, module: nn.Module, path: str, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        is_simple = path in self.rows and len(args) == 1 and not kwargs and _are_hidden_states(args[0])
+        if is_simple and isinstance(module, nn.Linear) and not has_hooks(module):
+            return self._project(path, (args[0], module.weight, module.bias))
+        return call(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def watching(self, module: nn.Module) -> Iterator[None]:
+        """Only modules that hold the matrix are watched: a mode costs time, and turns torch's fast paths off."""
+        matrices = self._matrices.get(module)
+        with (
+            without_function_mode(_Products) if self._matrices else contextlib.nullcontext(),
+            _Products(matrices, self._project) if matrices else contextlib.nullcontext(),
+        ):
+            yield
