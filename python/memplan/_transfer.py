@@ -83,7 +83,7 @@ class _Memory:
     def __reduce__(self) -> tuple[Any, ...]:
         size = self.storage.nbytes()
         limit = (_MAX_FLOAT_BYTES if self.is_float else _MAX_INTEGER_BYTES) if self.on_gpu else _MAX_HOST_BYTES
-        if self.moves_with_model and self.is_float and size > limit:
+        if self.moves_with_model and self.on_gpu and self.is_float and size > limit:
             return _make_weights, (size,)
         contents = None
         if 0 < size <= limit and self.storage.device.type != "meta":
