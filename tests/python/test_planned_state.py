@@ -2,9 +2,11 @@
 
 import copy
 import functools
+import gc
 import io
 import threading
 import time
+import weakref
 
 import pytest
 import torch
@@ -123,6 +125,27 @@ def test_a_checkpoint_resumes_with_or_without_the_plan_and_a_plan_can_be_removed
         model.load_state_dict(weights)
         optimizer.load_state_dict(state)
         assert_same(train(model, optimizer, steps=2, first=2)["weights"], expected, tolerance)
+
+
+def test_plans_are_removed_in_any_order_or_dropped_with_their_models(torch_device):
+    def planned():
+        model = Model().to(torch_device)
+        optimizer = torch.optim.SGD(model.parameters())
+        applied = plan_for(model, 1, [("host", "host", "host", "gpu")], loss_rows=16).apply(model, optimizer)
+        train(model, optimizer, steps=1)
+        return model, applied
+
+    dropped = weakref.ref(planned()[0])
+    gc.collect()
+    assert dropped() is None
+    move = torch.nn.Module._apply
+    (_, first), (model, second) = planned(), planned()
+    assert torch.nn.Module._apply is move
+    first.remove()
+    with pytest.raises(Unsupported, match="remove the plan"):
+        model.double()
+    second.remove()
+    assert model.double().head.weight.dtype == torch.float64
 
 
 def test_a_closure_and_a_scheduler(torch_device):

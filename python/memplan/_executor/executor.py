@@ -75,7 +75,7 @@ class Executor:
     def adopt(self, model: nn.Module, name: str) -> None:
         self.models[name], self._parts[model] = model, list(model.modules())
         self._place_weights(model, name)
-        self._undo.append(self._heads.adopt(model, name))
+        self._heads.adopt(model, name)
         blocks = set(map(id, structure.blocks_of(model)))
         for path, module in model.named_modules(prefix=name):
             # A script may call a part of the model rather than the whole.
@@ -220,6 +220,7 @@ class Executor:
     def remove(self) -> None:
         while self._undo:
             self._undo.pop()()
+        self._heads.close()
         for updates in self._updates.values():
             updates.remove()
         for model in self.models.values():

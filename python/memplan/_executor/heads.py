@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from memplan._executor.lazy_logits import LazyLogits
 from memplan._executor.projection import Projection, Use
+from memplan._executor.shared_hooks import SharedHooks
 from memplan._executor.torch_internals import base_of, has_hooks, saved_tensor_hooks, without_function_mode
 
 _PRODUCTS = (torch.matmul, torch.mm, torch.Tensor.matmul, torch.Tensor.mm, torch.Tensor.__matmul__)
@@ -56,27 +57,25 @@ class Heads:
     def __init__(self, rows: dict[str, int], updates: Callable[[], int], on_use: Callable[[str, Use], None]) -> None:
         self.rows, self._updates, self._on_use = rows, updates, on_use
         self._matrices: dict[nn.Module, dict[int, str]] = {}  # for each module that holds any
+        self._weights: set[int] = set()
         self._steps = 0
 
-    def adopt(self, model: nn.Module, name: str) -> Callable[[], None]:
-        """Returns what undoes it."""
+    def adopt(self, model: nn.Module, name: str) -> None:
         matrices = {id(p): path for path, p in model.named_parameters(prefix=name) if path in self.rows}
         for module in model.modules() if matrices else ():
             if any(id(p) in matrices for p in module.parameters()):
                 self._matrices[module] = matrices
         layers = [module for path, module in model.named_modules(prefix=name) if path in self.rows]
-        weights = {*matrices, *(id(p) for layer in layers for p in layer.parameters())}
-        hook = register_optimizer_step_post_hook(functools.partial(self._after_step, weights)) if weights else None
+        self._weights.update(matrices, (id(p) for layer in layers for p in layer.parameters()))
+        if self._weights:
+            _hooks.join(self)
 
-        def undo() -> None:
-            self._matrices.clear()
-            if hook:
-                hook.remove()
+    def close(self) -> None:
+        self._matrices.clear()
+        _hooks.leave(self)
 
-        return undo
-
-    def _after_step(self, weights: set[int], optimizer: Optimizer, *_: object) -> None:
-        self._steps += any(id(p) in weights for group in optimizer.param_groups for p in group["params"])
+    def count_step(self, optimizer: Optimizer) -> None:
+        self._steps += any(id(p) in self._weights for group in optimizer.param_groups for p in group["params"])
 
     def _project(self, path: str, operands: tuple[Any, Any, Any]) -> LazyLogits:
         on_use = functools.partial(self._on_use, path)
@@ -100,3 +99,11 @@ class Heads:
             _Products(matrices, self._project) if matrices else contextlib.nullcontext(),
         ):
             yield
+
+
+def _after_step(optimizer: Optimizer, *_: object) -> None:
+    for heads in _hooks.members:
+        heads.count_step(optimizer)
+
+
+_hooks = SharedHooks[Heads](lambda: [register_optimizer_step_post_hook(_after_step).remove])

@@ -10,6 +10,7 @@ from torch import nn
 
 from memplan._executor.link import Link
 from memplan._executor.paged import LooseHome, Paged
+from memplan._executor.shared_hooks import SharedHooks
 from memplan._executor.structure import is_pageable
 from memplan._executor.torch_internals import wrap_moves
 from memplan._executor.weights import page_in, page_out
@@ -20,12 +21,8 @@ class Loader:
     """While `spills` is set, each large weight that reaches the GPU goes straight on to the host."""
 
     def __init__(self, link_for: Callable[[torch.device], Link], spills: bool) -> None:
-        self.spills = spills
-        self._link_for = link_for
-        self._undo = [
-            wrap_moves(self._move),
-            nn.modules.module.register_module_parameter_registration_hook(self._spill).remove,
-        ]
+        self.link_for, self.spills = link_for, spills
+        _hooks.join(self)
 
     def move(self, model: nn.Module, device: torch.device) -> None:
         self.spills = True
@@ -34,30 +31,38 @@ class Loader:
         finally:
             self.spills = False
 
-    def _spill(self, module: nn.Module, _: str, parameter: nn.Parameter | None) -> None:
-        if self.spills and parameter is not None and parameter.is_cuda and is_pageable(module, parameter):
-            page_out(parameter, self._link_for(parameter.device))
-
-    def _move(
-        self, original: Callable[..., Any], module: nn.Module, convert: Callable[..., Any], *args: Any, **kwargs: Any
-    ) -> Any:
-        for parameter in module.parameters(recurse=False):
-            if isinstance(parameter, Paged):
-                sample = torch.empty(0, dtype=parameter.dtype, device=parameter.device)
-                converted = convert(sample)
-                if (converted.dtype, converted.device) == (sample.dtype, sample.device) and parameter.dim() < 4:
-                    continue
-                if isinstance(parameter.place.home, LooseHome):
-                    page_in(parameter)
-                elif converted is not sample:
-                    raise Unsupported(
-                        "the plan keeps this model's weights on the host: remove the plan before converting it"
-                    )
-        result = original(module, convert, *args, **kwargs)
-        for name, parameter in module.named_parameters(recurse=False):
-            self._spill(module, name, parameter)
-        return result
-
     def close(self) -> None:
-        for undo in self._undo:
-            undo()
+        _hooks.leave(self)
+
+
+def _spill(module: nn.Module, _: str, parameter: nn.Parameter | None) -> None:
+    for loader in _hooks.members:
+        if loader.spills and parameter is not None and parameter.is_cuda and is_pageable(module, parameter):
+            page_out(parameter, loader.link_for(parameter.device))
+            return
+
+
+def _move(
+    original: Callable[..., Any], module: nn.Module, convert: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
+    for parameter in module.parameters(recurse=False):
+        if isinstance(parameter, Paged):
+            sample = torch.empty(0, dtype=parameter.dtype, device=parameter.device)
+            converted = convert(sample)
+            if (converted.dtype, converted.device) == (sample.dtype, sample.device) and parameter.dim() < 4:
+                continue
+            if isinstance(parameter.place.home, LooseHome):
+                page_in(parameter)
+            elif converted is not sample:
+                raise Unsupported(
+                    "the plan keeps this model's weights on the host: remove the plan before converting it"
+                )
+    result = original(module, convert, *args, **kwargs)
+    for name, parameter in module.named_parameters(recurse=False):
+        _spill(module, name, parameter)
+    return result
+
+
+_hooks = SharedHooks[Loader](
+    lambda: [wrap_moves(_move), nn.modules.module.register_module_parameter_registration_hook(_spill).remove]
+)

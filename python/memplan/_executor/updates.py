@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import warnings
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -20,6 +21,12 @@ from memplan._executor.torch_internals import unobserved
 from memplan.errors import Unsupported
 
 
+def _on_gradient(owner: weakref.ref[Updates], number: int, _: torch.Tensor) -> None:
+    """The collector cannot see through a tensor's hooks, so a cycle through this one would never be freed."""
+    if updates := owner():
+        updates.take_gradient(number)
+
+
 class Updates:
     """For one optimizer. Its own step() goes on to update whatever is in no chunk."""
 
@@ -30,6 +37,7 @@ class Updates:
         self._fuse = fuse and can_fuse(optimizer)
         self.count = 0  # of chunks updated so far
         self._chunks: list[Chunk] = []  # in the order in which their gradients are expected
+        self._members: list[tuple[Chunk, Member]] = []
         self._done: list[Chunk] = []
         self._ready: set[Member] = set()
         self._leaving: list[Transfer] = []
@@ -51,13 +59,15 @@ class Updates:
     def add(self, chunk: Chunk) -> None:
         self._chunks.insert(0, chunk)
         for member in chunk.members:
-            hook = functools.partial(self._on_gradient, chunk, member)
+            hook = functools.partial(_on_gradient, weakref.ref(self), len(self._members))
+            self._members.append((chunk, member))
             self._hooks.append(member.parameter.register_post_accumulate_grad_hook(hook))
             for key, value in list(self._optimizer.state.get(member.parameter, {}).items()):
                 if chunk.state_on_host and is_movable(value):
                     chunk.adopt_state(member, key, value)
 
-    def _on_gradient(self, chunk: Chunk, member: Member, _: torch.Tensor) -> None:
+    def take_gradient(self, number: int) -> None:
+        chunk, member = self._members[number]
         with unobserved():
             if self._in_backward and chunk in self._done:
                 warnings.warn(
