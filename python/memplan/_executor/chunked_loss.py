@@ -25,6 +25,10 @@ def transformed(logits: torch.Tensor, transform: Transform) -> torch.Tensor:
     return getattr(logits, name)(*(() if argument is None else (argument,)))  # type: ignore[no-any-return]
 
 
+def dtype_after(transforms: Sequence[Transform], before: torch.dtype) -> torch.dtype:
+    return next((argument for name, argument in reversed(transforms) if name == "to"), before)
+
+
 def whole_logits(transforms: Sequence[Transform], hidden: Any, weight: Any, bias: Any) -> torch.Tensor:
     with torch.autocast(hidden.device.type, enabled=False):
         logits = F.linear(hidden, weight, bias)
@@ -88,8 +92,7 @@ class Loss:
         return math.prod(1 / by if name == "div" else by for name, by in self.transforms if name in ("mul", "div"))
 
     def _dtype(self, logits: torch.dtype) -> torch.dtype:
-        last = next((dtype for name, dtype in reversed(self.transforms) if name == "to"), logits)
-        return torch.promote_types(last, torch.float32)
+        return torch.promote_types(dtype_after(self.transforms, logits), torch.float32)
 
     def _piece(self, logits: torch.Tensor, rows: _Rows, own: slice) -> None:
         """Fills in these rows. If they have a factor, the logits are overwritten by their gradient."""

@@ -58,7 +58,7 @@ class Executor:
         self._batch_rows = {each["module"]: each["rows"] for each in plan["micro_batches"]}
         self._state: Fields = plan["state"] or {"chunks": []}
         self._paged_chunks = sum(chunk["weights"] == "host" for chunk in self._state["chunks"])
-        self.loader = Loader(self.link_for, spills=False) if self._paged_chunks else None
+        self.loader = Loader(self.link_for) if self._paged_chunks else None
         self._pager: Pager | None = None
         self._unassigned: list[tuple[Fields, list[torch.Tensor]]] = []
         self._optimizers: list[weakref.ref[Optimizer]] = []

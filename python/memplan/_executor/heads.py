@@ -13,8 +13,8 @@ from torch import nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 from torch.overrides import TorchFunctionMode
 
-from memplan._executor.lazy_logits import LazyLogits
-from memplan._executor.projection import Projection, Use
+from memplan._executor.lazy_logits import LazyLogits, project_lazily
+from memplan._executor.projection import Use
 from memplan._executor.shared_hooks import SharedHooks
 from memplan._executor.torch_internals import base_of, has_hooks, saved_tensor_hooks, without_function_mode
 
@@ -79,8 +79,7 @@ class Heads:
 
     def _project(self, path: str, operands: tuple[Any, Any, Any]) -> LazyLogits:
         on_use = functools.partial(self._on_use, path)
-        projection = Projection(operands, self.rows[path], lambda: self._steps + self._updates(), on_use)
-        return LazyLogits.make(projection, projection.hidden)
+        return project_lazily(operands, self.rows[path], lambda: self._steps + self._updates(), on_use)
 
     def call(
         self, module: nn.Module, path: str, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]

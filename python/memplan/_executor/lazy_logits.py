@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from memplan._executor.chunked_loss import Loss, ProjectedLoss, Transform, gradients_of, whole_logits
+from memplan._executor.chunked_loss import Loss, ProjectedLoss, Transform, dtype_after, gradients_of, whole_logits
 from memplan._executor.projection import Projection, Use
 from memplan._executor.torch_internals import as_plain_tensors, tree_map_only, wrapper
 from memplan.errors import Unsupported
@@ -102,7 +102,7 @@ class LazyLogits(torch.Tensor):
         classes_second: bool = False,
     ) -> LazyLogits:
         def unlinked() -> LazyLogits:
-            dtype = next((argument for name, argument in reversed(transforms) if name == "to"), hidden.dtype)
+            dtype = dtype_after(transforms, hidden.dtype)
             like = torch.empty(*hidden.shape[:-1], len(projection.weight), dtype=dtype, device="meta")
             lazy: LazyLogits = wrapper(LazyLogits, like.transpose(1, -1) if classes_second else like, hidden.device)
             lazy.projection, lazy.hidden, lazy.computed = projection, hidden, None
@@ -218,6 +218,13 @@ class LazyLogits(torch.Tensor):
         raise Unsupported(
             f"the plan skips the logits, and {op} reached them from outside Python: plan again with --exact"
         )
+
+
+def project_lazily(
+    operands: tuple[Any, Any, Any], rows: int, updates: Callable[[], int], on_use: Callable[[Use], None]
+) -> LazyLogits:
+    projection = Projection(operands, rows, updates, on_use)
+    return LazyLogits.make(projection, projection.hidden)
 
 
 def _spares_last_dimension(index: Any, rank: int) -> bool:

@@ -20,8 +20,8 @@ from memplan.errors import Unsupported
 class Loader:
     """While `spills` is set, each large weight that reaches the GPU goes straight on to the host."""
 
-    def __init__(self, link_for: Callable[[torch.device], Link], spills: bool) -> None:
-        self.link_for, self.spills = link_for, spills
+    def __init__(self, link_for: Callable[[torch.device], Link]) -> None:
+        self.link_for, self.spills = link_for, False
         _hooks.join(self)
 
     def move(self, model: nn.Module, device: torch.device) -> None:

@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from memplan._executor.lazy_logits import LazyLogits
-from memplan._executor.projection import Projection, Use, refuse_if_late
+from memplan._executor.lazy_logits import LazyLogits, project_lazily
+from memplan._executor.projection import Use, refuse_if_late
 from memplan._executor.torch_internals import intercept_calls
 from memplan._parallel.recomputation import lighten, recompute
 
@@ -43,14 +43,11 @@ class Task:
         return self.loss(model, *self.row)
 
 
-def chunk_loss(head: nn.Module, on_use: Callable[[Use], None] = refuse_if_late) -> Callable[[], None]:
-    """Returns what undoes it."""
-
+def chunk_loss(head: nn.Module, on_use: Callable[[Use], None] = refuse_if_late) -> None:
     def project(_: object, hidden: torch.Tensor) -> LazyLogits:
-        projection = Projection((hidden, head.weight, head.bias), _LOSS_ROWS, lambda: 0, on_use)
-        return LazyLogits.make(projection, projection.hidden)
+        return project_lazily((hidden, head.weight, head.bias), _LOSS_ROWS, lambda: 0, on_use)
 
-    return intercept_calls(head, project)
+    intercept_calls(head, project)
 
 
 class _EndOfStage(BaseException):

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-import pickle
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -16,7 +15,8 @@ from memplan._job import Job
 from memplan._parallel.anatomy import dissect
 from memplan._parallel.recomputation import OverwriteWatch, lighten
 from memplan._parallel.sharded import ShardedModel
-from memplan._parallel.stage import Loss, Stage, chunk_loss, numbered, token_loss
+from memplan._parallel.stage import Loss, Stage, Task, chunk_loss, numbered, token_loss
+from memplan._transfer import unpack
 from memplan._worker.config_model import build_model, build_optimizer, draw_batch
 from memplan._worker.session import Session
 
@@ -41,9 +41,10 @@ def _load(job: Job, details: Fields) -> _Program:
     if config := details.get("config"):
         model = build_model(config, details["length"])
         return _Program(model, token_loss, draw_batch(model, 1, details["length"]), make_optimizer)
-    parcel = pickle.loads(job.payload.read_bytes())
+    parcel = unpack(job.payload.read_bytes(), weights_on_host=False)
     parcel.switches.apply()
-    return _Program(parcel.model.train(), parcel.step.loss, parcel.step.row, make_optimizer)
+    task = cast(Task, parcel.step)
+    return _Program(parcel.model.train(), task.loss, task.row, make_optimizer)
 
 
 def _survey(session: Session, program: _Program, details: Fields) -> None:
