@@ -30,6 +30,14 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 
 
+@pytest.fixture(autouse=True, scope="session")
+def settled_math_kernels():
+    """If several threads make the first call of one of these, MKL 2024 may give one of them a less exact kernel."""
+    for dtype in (torch.float32, torch.float64):
+        for function in (torch.sqrt, torch.exp, torch.log, torch.tanh, torch.erf, torch.sin, torch.cos):
+            function(torch.ones(1, dtype=dtype))
+
+
 @pytest.fixture(autouse=True)
 def own_folders(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.setenv("MEMPLAN_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
