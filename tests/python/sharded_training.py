@@ -4,6 +4,7 @@ import os
 import sys
 
 import memplan
+import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -87,10 +88,39 @@ def check(kind, layout):
     assert set().union(*names) == set(alone.state_dict())
 
 
+def check_logits(layout):
+    """A hook on the output layer counts, and logits that the loss keeps are right or refused."""
+    tokens = torch.randint(VOCABULARY, (ROWS, LENGTH))
+    kept = []
+
+    def loss(model, tokens):
+        kept.append((model(tokens), tokens))
+        return F.cross_entropy(kept[-1][0].flatten(0, 1), tokens.flatten())
+
+    for has_hook in (False, True):
+        alone, model = build("plain"), build("plain")
+        for each in (alone, model) if has_hook else ():
+            each[-1].register_forward_hook(lambda module, inputs, logits: logits * 3)
+        expected = loss(alone, tokens).detach()
+        kept.clear()
+        sharded = layout.apply(model, loss=loss, device="cpu")
+        torch.testing.assert_close(sharded.step(tokens.split(sharded.rows)[sharded.data_rank]), expected)
+        if layout.shard == 1:  # otherwise the whole weights are gone already
+            torch.optim.AdamW(sharded.parameter_groups(), fused=True).step()
+        for logits, own in kept:
+            if layout.output == "chunked" and not has_hook:
+                with pytest.raises(memplan.Unsupported, match="freed or updated since"):
+                    logits.sum()
+            else:
+                torch.testing.assert_close(logits, alone(own))
+
+
 if __name__ == "__main__":
     dist.init_process_group("gloo" if DEVICE == "cpu" else "cpu:gloo,cuda:nccl")
     for layout in memplan.Layouts.load(sys.argv[2]):
         check(sys.argv[1], layout)
+        if sys.argv[1] == "plain":
+            check_logits(layout)
         if dist.get_rank() == 0:
             print("matches:", layout)
     dist.barrier()

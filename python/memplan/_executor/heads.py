@@ -13,8 +13,8 @@ from torch import nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 from torch.overrides import TorchFunctionMode
 
-from memplan._executor.lazy_logits import LazyLogits, project_lazily
-from memplan._executor.projection import Use
+from memplan._executor.lazy_logits import LazyLogits
+from memplan._executor.projection import Projection, Use
 from memplan._executor.shared_hooks import SharedHooks
 from memplan._executor.torch_internals import base_of, has_hooks, saved_tensor_hooks, without_function_mode
 
@@ -52,7 +52,7 @@ class _Products(TorchFunctionMode):
 
 
 class Heads:
-    """`rows` is by the path of an nn.Linear or of a matrix. `updates` counts the chunks that have been updated."""
+    """`rows` is by the path of an nn.Linear or of a matrix. `updates` counts changes outside an optimizer's step."""
 
     def __init__(self, rows: dict[str, int], updates: Callable[[], int], on_use: Callable[[str, Use], None]) -> None:
         self.rows, self._updates, self._on_use = rows, updates, on_use
@@ -79,7 +79,8 @@ class Heads:
 
     def _project(self, path: str, operands: tuple[Any, Any, Any]) -> LazyLogits:
         on_use = functools.partial(self._on_use, path)
-        return project_lazily(operands, self.rows[path], lambda: self._steps + self._updates(), on_use)
+        projection = Projection(operands, self.rows[path], lambda: self._steps + self._updates(), on_use)
+        return LazyLogits.make(projection, projection.hidden)
 
     def call(
         self, module: nn.Module, path: str, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]

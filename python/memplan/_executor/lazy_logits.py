@@ -220,13 +220,6 @@ class LazyLogits(torch.Tensor):
         )
 
 
-def project_lazily(
-    operands: tuple[Any, Any, Any], rows: int, updates: Callable[[], int], on_use: Callable[[Use], None]
-) -> LazyLogits:
-    projection = Projection(operands, rows, updates, on_use)
-    return LazyLogits.make(projection, projection.hidden)
-
-
 def _spares_last_dimension(index: Any, rank: int) -> bool:
     parts = index if isinstance(index, tuple) else (index,)
     if not all(part is Ellipsis or isinstance(part, slice | int | torch.Tensor) for part in parts):

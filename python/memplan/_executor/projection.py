@@ -21,8 +21,8 @@ class Use(enum.Enum):
 def refuse_if_late(use: Use) -> None:
     if use is Use.TOO_LATE:
         raise Unsupported(
-            "the plan skips the logits, and the output layer's weights or input have been updated since: read the "
-            "logits sooner, or plan again with a script that reads them within the traced steps"
+            "the plan skips the logits, and the output layer's weights or input have been freed or updated since: "
+            "read the logits sooner, or plan again with a script that reads them within the traced steps"
         )
 
 

@@ -50,6 +50,7 @@ class ShardedModel:
         if device_type == "cuda":
             set_allocator(layout["allocator"])
         self._uses_fsdp = _core.uses_fsdp(layout["dp"], layout["shard"], layout["pp"], layout["offload_state"])
+        self._releases = 0
         self._tied = self._tied_paths()
         self._stage = Stage(model, loss, layout["mixed_precision"], layout["micro_batch"] / self.rows)
         self._distribute()
@@ -74,7 +75,7 @@ class ShardedModel:
             head = {anatomy["head"]: "colwise_gather_output"} if layout["output"] == "split" else {}
             tensor_plan.split(model, anatomy["tensor_plan"] | head, self._mesh["tp"])
         if layout["output"] == "chunked" and self._index == layout["pp"] - 1:
-            chunk_loss(model.get_submodule(anatomy["head"]))
+            chunk_loss(model, anatomy["head"], lambda: self._releases)
         if self._uses_fsdp:
             users = collections.Counter(p for _, p in model.named_parameters(remove_duplicate=False))
             embeddings: list[Any] = [model.get_submodule(path) for path in anatomy["embeddings"]]
@@ -162,6 +163,7 @@ class ShardedModel:
         for index, parts in enumerate(zip(*(tensor.to(self.device).chunk(runs) for tensor in batch), strict=True)):
             for loss in self._run(parts, index == runs - 1):
                 total += loss
+        self._releases += self._uses_fsdp
         self._complete_gradients()
         for name in ("pp", "dp", "shard"):
             if self._layout[name] > 1:

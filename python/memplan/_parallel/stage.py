@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from memplan._executor.lazy_logits import LazyLogits, project_lazily
+from memplan._executor.heads import Heads
 from memplan._executor.projection import Use, refuse_if_late
 from memplan._executor.torch_internals import intercept_calls
 from memplan._parallel.recomputation import lighten, recompute
@@ -43,11 +43,13 @@ class Task:
         return self.loss(model, *self.row)
 
 
-def chunk_loss(head: nn.Module, on_use: Callable[[Use], None] = refuse_if_late) -> None:
-    def project(_: object, hidden: torch.Tensor) -> LazyLogits:
-        return project_lazily((hidden, head.weight, head.bias), _LOSS_ROWS, lambda: 0, on_use)
-
-    intercept_calls(head, project)
+def chunk_loss(
+    model: nn.Module, path: str, releases: Callable[[], int] = lambda: 0, on_use: Callable[[Use], None] = refuse_if_late
+) -> None:
+    """`releases` counts the times that the head's whole weights have been given back."""
+    head, heads = model.get_submodule(path), Heads({path: _LOSS_ROWS}, releases, lambda _, use: on_use(use))
+    heads.adopt(model, "")
+    intercept_calls(head, lambda call, *args, **kwargs: heads.call(head, path, call, args, kwargs))
 
 
 class _EndOfStage(BaseException):

@@ -73,7 +73,7 @@ def _survey(session: Session, program: _Program, details: Fields) -> None:
     steps = {"plain": train()}
     if anatomy["head"]:
         uses: set[Use] = set()
-        chunk_loss(model.get_submodule(anatomy["head"]), uses.add)
+        chunk_loss(model, anatomy["head"], on_use=uses.add)
         chunked = train()
         steps |= {"chunked": chunked} if uses == {Use.CHUNKED} else {}
     if not overwrites.saw_one:
