@@ -1,7 +1,7 @@
-"""Plans jobs under budgets with no GPU, then runs the plans on one.
+"""Plans jobs under budgets, then runs the plans on a GPU.
 
-python bench/planned_jobs.py plan FOLDER [JOB...]
-python bench/planned_jobs.py run FOLDER
+python bench/planned_jobs.py plan FOLDER [JOB...]    needs no GPU
+python bench/planned_jobs.py run FOLDER              also writes FOLDER/measured.jsonl
 """
 
 from __future__ import annotations
@@ -9,94 +9,116 @@ from __future__ import annotations
 import contextlib
 import io
 import json
+import multiprocessing
 import os
 import statistics
 import subprocess
 import sys
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from threading import Barrier, Lock
 from typing import Any
 
 from fresh_processes import fresh_processes
 
 SCRIPT = Path(__file__).parent / "jobs/timed.py"
-DATA = Path(__file__).parents[1] / "tests/data"
-# Budgets, as shares of each job's unplanned allocated peak.
-SHARES = {
-    "llama_1b_bf16": (0.7, 0.3), "llama_1b_checkpointed": (0.6,), "llama_8b_lora": (0.6, 0.25),
-    "mixtral_small": (0.7, 0.45), "gpt2_fp32": (0.7, 0.35), "gpt2_varying_length": (0.7, 0.4),
-    "gpt2_eager_attention": (0.5,), "plain_gpt_autocast": (0.7, 0.4), "bert_fp16_scaler": (0.6,),
-    "t5_small_fp32": (0.5,), "resnet50_fp32": (0.7, 0.35), "resnet18_channels_last": (0.75,),
-    "vit_b16_autocast": (0.7, 0.4), "qwen3_bf16": (0.5,), "gemma2_bf16": (0.5,), "phi3_autocast": (0.6,),
-    "opt_autocast": (0.6,), "bart_fp32": (0.5,), "swin_tiny_autocast": (0.5,), "convnext_tiny_autocast": (0.5,),
-    "efficientnet_b0_fp32": (0.5,), "gpt_neox_fp32": (0.5,),
-    # The planner's costs were not fitted to these.
-    "deberta_autocast": (0.6,), "densenet121_autocast": (0.5,), "vgg16_fp32": (0.7,), "unet_autocast": (0.7,),
-    "lstm_fp32": (0.8,),
+# Budgets in GiB: from a quarter to four fifths of each job's unplanned allocated peak.
+FITTED = {
+    "llama_1b_bf16": (13.7, 5.9), "llama_1b_checkpointed": (9.3,), "llama_8b_lora": (13.2, 5.5),
+    "mixtral_small": (7.3, 4.7), "gpt2_fp32": (5.5, 2.7), "gpt2_varying_length": (8.5, 4.9),
+    "gpt2_eager_attention": (5.5,), "plain_gpt_autocast": (6.0, 3.4), "bert_fp16_scaler": (4.2,),
+    "t5_small_fp32": (3.1,), "resnet50_fp32": (3.8, 1.9), "resnet18_channels_last": (1.3,),
+    "vit_b16_autocast": (3.8, 2.2), "qwen3_bf16": (2.0,), "gemma2_bf16": (1.4,), "phi3_autocast": (2.4,),
+    "opt_autocast": (3.2,), "bart_fp32": (1.6,), "swin_tiny_autocast": (1.8,), "convnext_tiny_autocast": (1.6,),
+    "efficientnet_b0_fp32": (2.1,), "gpt_neox_fp32": (1.5,), "deberta_autocast": (1.6,),
+    "densenet121_autocast": (1.1,), "vgg16_fp32": (3.1,), "unet_autocast": (3.1,), "lstm_fp32": (2.9,),
 }  # fmt: skip
+UNFITTED = {
+}  # fmt: skip
+BUDGETS = FITTED | UNFITTED
+FIGURES = ("peak_reserved", "seconds_per_step")
+# Starting a job takes longer than timing it, so this many start at once, within this much of the GPU.
+WAVE, WAVE_BYTES = 12, 56 << 30
 
 
 def plan(folder: Path, jobs: list[str]) -> None:
-    recorded = {}
-    for name in ("peaks.json", "held_out_peaks.json"):
-        recorded |= json.loads((DATA / name).read_text())["workloads"]
-
     def make(pair: tuple[str, float]) -> str:
-        job, share = pair
-        budget = int(share * recorded[job]["default"]["peak_allocated"])
-        options = [
-            "--gpu",
-            "h100",
-            "--budget",
-            str(budget),
-            "--steps",
-            "all",
-            "-o",
-            str(folder / f"{job}-{share}.json"),
-        ]
-        done = subprocess.run(
-            [sys.executable, "-m", "memplan", "plan", *options, str(SCRIPT), job],
-            capture_output=True,
-            text=True,
-            check=False,
-        )
+        job, budget = pair
+        options = ["--gpu=h100", f"--budget={budget}GiB", "--steps=all", "-o", str(folder / f"{job}-{budget}.json")]
+        command = [sys.executable, "-m", "memplan", "plan", *options, str(SCRIPT), job]
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
         verdict = [line for line in done.stdout.splitlines() if line.startswith(("FITS", "No plan"))]
-        return f"{job} {share}: {verdict[0] if verdict else done.stderr[-1500:]}"
+        return f"{job} {budget}: {verdict[0] if verdict else done.stderr[-1500:]}"
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        for line in pool.map(make, [(job, share) for job in jobs or SHARES for share in SHARES[job]]):
+        for line in pool.map(make, [(job, budget) for job in jobs or BUDGETS for budget in BUDGETS[job]]):
             print(line, flush=True)
 
 
-def run_one(path: Path) -> dict[str, Any]:
+def job_of(path: Path) -> str:
+    return path.stem.partition("-")[0]
+
+
+def run_one(path: Path, started: Barrier, turn: Lock, timed: Barrier) -> dict[str, Any]:
+    sys.path.insert(0, str(SCRIPT.parent))
+    import turns
     from memplan._run import run_planned
 
+    barriers = [timed, started]
+
+    @contextlib.contextmanager
+    def alone() -> Iterator[None]:
+        barriers.pop().wait()
+        with turn:
+            yield
+        barriers.pop().wait()
+
+    turns.alone = alone
     try:
         with contextlib.redirect_stdout(io.StringIO()) as output:
-            run_planned(path, [str(SCRIPT), path.stem.partition("-")[0]])
+            run_planned(path, [str(SCRIPT), job_of(path)])
         return json.loads(output.getvalue().splitlines()[-1])
     except Exception as error:
         return {"error": repr(error)[:400]}
+    finally:
+        while barriers:
+            barriers.pop().wait()
+
+
+def waves_of(plans: dict[Path, Any]) -> Iterator[list[Path]]:
+    wave: list[Path] = []
+    for path in sorted(plans, key=lambda path: -plans[path]["predicted"]["host_bytes"]):
+        if len(wave) == WAVE or sum(plans[each]["cap"] for each in [*wave, path]) > WAVE_BYTES:
+            yield wave
+            wave = []
+        wave.append(path)
+    yield wave
+
+
+def measure(plans: dict[Path, Any]) -> Iterator[tuple[Path, dict[str, Any]]]:
+    with multiprocessing.Manager() as manager, fresh_processes(WAVE, "torchvision", "peft", "timm") as pool:
+        for wave in waves_of(plans):
+            signals = manager.Barrier(len(wave)), manager.Lock(), manager.Barrier(len(wave))
+            runs = [pool.submit(run_one, path, *signals) for path in wave]
+            yield from ((path, each.result()) for path, each in zip(wave, runs, strict=True))
 
 
 def run(folder: Path) -> None:
     os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
-    errors: dict[str, list[float]] = {"peak_reserved": [], "seconds_per_step": []}
-    paths = sorted(folder.glob("*.json"))
-    with fresh_processes(1, "torchvision", "peft", "timm") as pool:
-        for path, found in zip(paths, pool.map(run_one, paths), strict=True):
-            predicted = json.loads(path.read_text())["predicted"]
-            for key in errors if "error" not in found else ():
-                errors[key].append(predicted[key] / found[key] - 1)
-            print(
-                f"{path.stem:32}",
-                found.get("error") or "".join(f"{each[-1]:+9.2%}" for each in errors.values()),
-                *(found.get(key, "") for key in errors),
-                flush=True,
-            )
-    print(f"{len(errors['peak_reserved'])} of {len(paths)} ran")
-    for key, found in errors.items():
-        print(f"{key}: median error {statistics.median(map(abs, found)):.2%}, worst {max(map(abs, found)):.2%}")
+    plans = {path: json.loads(path.read_text()) for path in sorted(folder.glob("*.json"))}
+    errors: dict[Path, list[float]] = {}
+    with (folder / "measured.jsonl").open("w") as log:
+        for path, found in measure(plans):
+            print(json.dumps({"plan": path.name} | found), file=log, flush=True)
+            if "error" not in found:
+                errors[path] = [plans[path]["predicted"][key] / found[key] - 1 for key in FIGURES]
+            print(f"{path.stem:32}", *(f"{each:+8.2%}" for each in errors.get(path, ())), *found.values(), flush=True)
+    print(f"{len(errors)} of {len(plans)} ran")
+    for name, jobs in (("all", BUDGETS), ("not fitted to", UNFITTED)):
+        chosen = [map(abs, found) for path, found in errors.items() if job_of(path) in jobs]
+        for key, sizes in zip(FIGURES, zip(*chosen, strict=True), strict=False):
+            print(f"{name}, {key}: median error {statistics.median(sizes):.2%}, worst {max(sizes):.2%}")
 
 
 if __name__ == "__main__":

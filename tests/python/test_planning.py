@@ -329,6 +329,38 @@ def test_a_plan_verifies_on_the_gpu(planned, memplan_cli, habit, layers, budget)
     )
 
 
+@pytest.mark.gpu
+def test_the_python_api_trains_a_model_larger_than_the_budget(write_script):
+    source = """
+    import memplan
+
+    def build():
+        torch.manual_seed(0)
+        model = nn.Sequential(*(nn.Sequential(nn.Linear(1024, 1024), nn.LayerNorm(1024)) for _ in range(80)))
+        return model, torch.optim.SGD(model.parameters(), 1e-3, momentum=0.9)
+
+    def step(model, optimizer):
+        rows = torch.linspace(-1, 1, 64 * 1024, device=model[0][0].bias.device).view(64, 1024)
+        (model(rows) - rows).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    model, optimizer = build()
+    plan = memplan.plan(model, optimizer, step, budget="250MiB", steps=3, exact=True)
+    applied = plan.apply(model, optimizer, device="cuda")
+    for _ in range(3):
+        step(model, optimizer)
+    assert torch.cuda.max_memory_reserved() <= 250 * MIB
+    applied.remove()
+    plain, optimizer = build()
+    for _ in range(3):
+        step(plain.cuda(), optimizer)
+    assert all(map(torch.equal, model.parameters(), plain.parameters()))
+    """
+    done = subprocess.run([sys.executable, write_script(source)], capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="has a GPU")
 def test_running_needs_a_gpu(write_script):
     plan_for(Model()).save("plan.json")
