@@ -3,7 +3,7 @@ JOBS ?= $(shell nproc)
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 
-FOLDERS := core memory meta_tensor ops planner runtime tracer python tests examples
+FOLDERS := core memory meta_tensor ops planner runtime tape tracer python tests examples
 CXX_FILES = $(shell find $(FOLDERS) -name '*.cpp' -o -name '*.h')
 
 .PHONY: demo test install lint test-cpp test-threads test-package test-python
@@ -37,7 +37,7 @@ lint: .venv/.tools install build/sanitized/build.ninja build/example/build.ninja
 	.venv/bin/ruff check .
 	.venv/bin/mypy
 	.venv/bin/clang-format --dry-run --Werror $(CXX_FILES)
-	find core memory meta_tensor ops planner runtime tracer python -name '*.cpp' | xargs -P $(JOBS) -n 1 .venv/bin/clang-tidy --quiet -p build/python
+	find core memory meta_tensor ops planner runtime tape tracer python -name '*.cpp' | xargs -P $(JOBS) -n 1 .venv/bin/clang-tidy --quiet -p build/python
 	find tests -name '*.cpp' | xargs -P $(JOBS) -n 1 .venv/bin/clang-tidy --quiet -p build/sanitized
 	.venv/bin/clang-tidy --quiet -p build/example examples/cpp/*.cpp
 

@@ -134,9 +134,9 @@ void add_run(const Context& context, SegmentOption& option) {
     const bool offloaded = !need.recomputed && option.offload.contains(value.key);
     const double copying = offloaded ? python::kOffload : 0;
     option.cost.load.on(Stage::kForward, Lane::kPython) +=
-        need.recomputed ? python::kPrepareRecompute : copying;
+        context.step.on_host(need.recomputed ? python::kPrepareRecompute : copying);
     option.cost.load.on(Stage::kBackward, Lane::kPython) +=
-        need.recomputed ? python::kRecompute : copying;
+        context.step.on_host(need.recomputed ? python::kRecompute : copying);
     if (need.recomputed) {
       holds.push_back({need.first, need.until, life.bytes});
     } else if (offloaded) {
@@ -181,7 +181,7 @@ std::set<Keys> offloads_for(const Context& context, const Keys& recompute) {
     all += price;
   }
   const double covered = context.cover_seconds() * context.bytes_sent_per_second();
-  const double smallest = python::kCopy * context.bytes_sent_per_second();
+  const double smallest = context.step.on_host(python::kCopy) * context.bytes_sent_per_second();
   std::set<Keys> offloads;
   for (double room : {0.0, covered / 2, covered, covered * 1.25, covered * 2,
                       static_cast<double>(all) / 2, static_cast<double>(all)}) {

@@ -6,14 +6,14 @@
 
 namespace memplan::planner {
 
-// Seconds that the executor's Python takes on a Xeon cloud host, fitted to bench/planned_jobs.py.
+// Seconds that the executor takes on the usual host, fitted to bench/planned_jobs.py.
 // They count where the host cannot stay ahead of the GPU.
 namespace python {
-inline constexpr double kFollowOp = 45e-6;
-inline constexpr double kSave = 20e-6;
-inline constexpr double kPrepareRecompute = 70e-6;
-inline constexpr double kRecompute = 150e-6;
-inline constexpr double kOffload = 280e-6;
+inline constexpr double kFollowOp = 3e-6;
+inline constexpr double kSave = 6e-6;
+inline constexpr double kPrepareRecompute = 6e-6;
+inline constexpr double kRecompute = 25e-6;
+inline constexpr double kOffload = 130e-6;
 inline constexpr double kCopy = 130e-6;
 inline constexpr double kUpdateChunk = 250e-6;
 inline constexpr double kUpdateTensor = 80e-6;
@@ -46,6 +46,9 @@ struct Step {
   std::int64_t update_begin = 0;
 
   [[nodiscard]] bool contains(std::int64_t event) const { return begin <= event && event < end; }
+  [[nodiscard]] double on_host(double usual_seconds) const {
+    return usual_seconds * gpu.host_slowness();
+  }
 };
 
 }  // namespace memplan::planner

@@ -156,15 +156,16 @@ void price(const Step& step, const Packing& packing, std::size_t index, const St
     const auto weights = std::ranges::count_if(
         chunk.parameters, [&](std::size_t i) { return step.survey.parameters[i].pageable; });
     for (const Stage pass : {Stage::kForward, Stage::kBackward})
-      cost.load.on(pass, Lane::kPython) += python::kPageWeight * static_cast<double>(weights);
+      cost.load.on(pass, Lane::kPython) +=
+          step.on_host(python::kPageWeight) * static_cast<double>(weights);
   }
   if (chunk.trained == 0) return;
   const double copies = (option.cpu_update()    ? 2
                          : option.state_on_host ? 4
                                                 : 0) +
                         (option.gradients_on_host ? 2 : 0);
-  cost.load.on(stage, Lane::kPython) +=
-      python::kUpdateChunk + tensors * (python::kUpdateTensor + copies * python::kCopy);
+  cost.load.on(stage, Lane::kPython) += step.on_host(
+      python::kUpdateChunk + tensors * (python::kUpdateTensor + copies * python::kCopy));
   if (option.gradients_on_host) {
     cost.host_bytes += chunk.trained;
     cost.copy(Stage::kBackward, 0, chunk.trained, gpu);

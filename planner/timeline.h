@@ -1,7 +1,7 @@
 #pragma once
 
+#include "core/survey.h"
 #include "core/trace.h"
-#include "planner/survey.h"
 
 namespace memplan::planner {
 
@@ -15,7 +15,7 @@ struct Hold {
 // When each allocation lives, and when each kernel runs.
 class Timeline {
  public:
-  explicit Timeline(const Trace& trace);
+  explicit Timeline(const Trace& trace, double host_slowness = 1);
 
   [[nodiscard]] Hold life_of(std::int64_t allocation) const {
     return lives_.at(static_cast<std::size_t>(allocation));

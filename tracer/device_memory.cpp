@@ -138,6 +138,11 @@ const Block* find_block(const at::TensorBase& tensor) {
   return tensor.storage().data_ptr().cast_context<Block>(free_block);
 }
 
+std::int64_t allocation_of(const at::TensorBase& tensor) {
+  const Block* block = find_block(tensor);
+  return block != nullptr && block->ticket.trace != 0 ? std::int64_t{block->ticket.id} : -1;
+}
+
 void resize_storage(c10::StorageImpl& storage, Bytes bytes) {
   const bool was_empty = storage.nbytes() == 0;
   const Block old = block_of(storage);

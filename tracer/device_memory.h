@@ -37,6 +37,8 @@ inline Block& block_of(const at::TensorBase& tensor) {
 
 // Null for a tensor that has none: one on the host, a wrapper subclass, a sparse one.
 const Block* find_block(const at::TensorBase& tensor);
+// Its index in the trace, or -1.
+std::int64_t allocation_of(const at::TensorBase& tensor);
 
 // Allocates the new block before it frees the old one, as a real resize does.
 void resize_storage(c10::StorageImpl& storage, Bytes bytes);

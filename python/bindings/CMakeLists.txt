@@ -11,8 +11,8 @@ memplan_module(_core core_module.cpp allocator.cpp chronicle.cpp layouts.cpp ops
 target_link_libraries(_core PRIVATE memplan::planner)
 set_property(SOURCE core_module.cpp PROPERTY COMPILE_DEFINITIONS MEMPLAN_TORCH_VERSION="${TORCH_VERSION}")
 
-memplan_module(_tracer tracer_module.cpp live_log.cpp meta_tensor.cpp probe.cpp recording.cpp source_lines.cpp virtual_device.cpp)
-target_link_libraries(_tracer PRIVATE memplan::meta_tensor)
+memplan_module(_tracer tracer_module.cpp live_log.cpp meta_tensor.cpp probe.cpp recording.cpp source_lines.cpp tape.cpp virtual_device.cpp)
+target_link_libraries(_tracer PRIVATE memplan::meta_tensor memplan::tape "${TORCH_LIBRARY_DIR}/libtorch_python.so")
 target_compile_definitions(_tracer PRIVATE AT_PER_OPERATOR_HEADERS)
 
 file(GLOB runtime_sources CONFIGURE_DEPENDS runtime/*.cpp)

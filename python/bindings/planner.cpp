@@ -110,8 +110,9 @@ void bind_planner(py::module_& module) {
       .def("untouched", &Planner::untouched)
       .def_property_readonly("leaves_gradients_alone", &Planner::leaves_gradients_alone);
   module.def("choose", choose);
-  module.def("seconds_per_step",
-             [](const Trace& trace) { return Timeline(trace).seconds_per_step(); });
+  module.def("seconds_per_step", [](const Trace& trace, const py::object& gpu) {
+    return Timeline(trace, to_profile(gpu).host_slowness()).seconds_per_step();
+  });
 }
 
 }  // namespace memplan::bindings

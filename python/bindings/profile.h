@@ -24,6 +24,7 @@ void for_each_field(Profile& gpu, const Visit& visit) {
   visit("both_ways_gb_per_second", gpu.both_ways_gb_per_second);
   visit("host_giga_updates_per_second", gpu.host_giga_updates_per_second);
   visit("measured", gpu.measured);
+  visit("host_microseconds_per_op", gpu.host_microseconds_per_op);
 }
 
 inline GpuProfile to_profile(const py::object& source) {

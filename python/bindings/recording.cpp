@@ -33,13 +33,10 @@ void bind_recording(py::module_& module) {
   module.def("snapshot", [] { return py::bytes(encode_trace(tracer::snapshot())); });
   module.def("label", label);
   module.def("position", [] {
-    return recorder().read(
-        [](const Trace& trace) { return std::pair(trace.events.size(), trace.ops.size()); });
+    return recorder().read([](const Trace& trace) { return trace.events.size(); });
   });
-  module.def("allocation_of", [](std::uintptr_t cdata) {
-    const tracer::Block* block = tracer::find_block(tensor_at(cdata));
-    return block != nullptr && block->ticket.trace != 0 ? std::int64_t{block->ticket.id} : -1;
-  });
+  module.def("allocation_of",
+             [](std::uintptr_t cdata) { return tracer::allocation_of(tensor_at(cdata)); });
   module.def("intern", [](const std::string& text) { return recorder().intern(text); });
   module.def("enter_module", tracer::enter_module);
   module.def("leave_module", tracer::leave_module);

@@ -9,4 +9,5 @@ PYBIND11_MODULE(_tracer, module) {
   bindings::bind_live_log(module);
   bindings::bind_probe(module);
   bindings::bind_meta_tensor(module);
+  bindings::bind_tape(module);
 }

@@ -32,6 +32,7 @@ class GpuProfile:
     both_ways_gb_per_second: float
     host_giga_updates_per_second: float
     measured: bool
+    host_microseconds_per_op: float
 
     @staticmethod
     def from_json(fields: object) -> GpuProfile:

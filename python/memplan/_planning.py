@@ -27,7 +27,13 @@ _HARMLESS_RETRIES = 2
 _SLOWDOWN_BY_RETRIES = 2
 # The room for a chunk of logits: each of these shares of the budget in turn, while chunking costs this share of a step.
 _LOGIT_SHARES, _MOST_LOGIT_BYTES, _COSTLY = (1 / 32, 1 / 8, 1 / 4), 1 << 30, 0.05
-_NO_WISHES: Fields = {"logit_bytes": 0, "whole_logits": [], "token_chunks": [], "micro_batches": []}
+_NO_WISHES: Fields = {
+    "logit_bytes": 0,
+    "whole_logits": [],
+    "token_chunks": [],
+    "micro_batches": [],
+    "watches_tokens": False,
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,7 +110,7 @@ class _Planning:
     def _finish(self, best: _Finalist, solution: Fields | None, search: _core.Planner | None) -> tuple[Plan, Traced]:
         fields, peaks = best.fields, best.predicted["peaks"]
         before = _core.replay(self._plain.trace, without_limit(self._own_allocator))
-        seconds = _core.seconds_per_step(self._plain.trace)
+        seconds = _core.seconds_per_step(self._plain.trace, self._settings.gpu)
         fields["predicted"] = {
             "peak_allocated": peaks["allocated"],
             "peak_reserved": peaks["reserved"],
@@ -129,7 +135,8 @@ class _Planning:
             self._notes += self._limits.assumptions if solution["host_bytes"] else []
             if solution["waits_for_host"]:
                 self._notes.append(
-                    "Python limits this step's speed, and is taken to run as fast as on a Xeon cloud host."
+                    "Python limits this step's speed, and is taken to launch an op in "
+                    f"{self._settings.gpu.host_microseconds_per_op:.0f} microseconds: `memplan calibrate` measures it."
                 )
         if fields["micro_batches"]:
             self._notes.append(
@@ -196,7 +203,7 @@ class _Planning:
             outcome = self._confirm(blank, survey, search)
             if isinstance(outcome, tuple):
                 return self._finish(*self._with_larger_loss_chunks(*outcome, search, wishes, more))
-            if not (further := self._last_resort(survey)):
+            if not (further := self._last_resort(wishes, survey)):
                 raise self._floor(blank, search)
             wishes |= further
             traced, survey = self._survey(wishes)
@@ -205,7 +212,7 @@ class _Planning:
         self, best: _Finalist, solution: Fields, search: _core.Planner, wishes: Fields, rooms: list[int]
     ) -> tuple[_Finalist, Fields, _core.Planner]:
         """A small chunk takes longer to launch than to compute."""
-        unplanned = _core.seconds_per_step(self._plain.trace)
+        unplanned = _core.seconds_per_step(self._plain.trace, self._settings.gpu)
         for room in rooms if best.fields["chunked_losses"] else ():
             if search.untouched()["seconds"] - unplanned < _COSTLY * solution["seconds"]:
                 break
@@ -217,12 +224,14 @@ class _Planning:
             (best, solution), search = outcome, other
         return best, solution, search
 
-    def _last_resort(self, survey: Fields) -> Fields:
+    def _last_resort(self, wishes: Fields, survey: Fields) -> Fields:
         """Token chunks, and after them ever smaller micro-batches."""
-        if not self._limits.exact and not survey["token_chunks"] and survey["token_wise"]:
+        if not self._limits.exact and not survey["token_chunks"] and not survey["micro_batches"]:
+            # A survey of its own, since no op that is watched can be recomputed.
+            token_wise = self._survey(wishes | {"watches_tokens": True})[1]["token_wise"]
             room = self._limits.device // 64
-            rows = {path: max(64, room // widest // 64 * 64) for path, widest in survey["token_wise"].items()}
-            return {"token_chunks": [{"module": path, "rows": count} for path, count in rows.items()]}
+            if rows := {path: max(64, room // widest // 64 * 64) for path, widest in token_wise.items()}:
+                return {"token_chunks": [{"module": path, "rows": count} for path, count in rows.items()]}
         rows = survey["batches"] | {each["module"]: each["rows"] for each in survey["micro_batches"]}
         if not self._limits.micro_batches or max(rows.values(), default=0) <= 1:
             return {}
@@ -239,7 +248,7 @@ class _Planning:
             raise DoesNotFit(f"These choices need {needed}, and the limit is {format_size(self._limits.device)}.")
         plan = self._finish(chosen, None, None)[0].to_dict()
         unplanned = _core.replay(self._plain.trace, without_limit(self._allocator))["reserved"]
-        plan["predicted"]["seconds_per_step"] = _core.seconds_per_step(chosen.traced.trace)
+        plan["predicted"]["seconds_per_step"] = _core.seconds_per_step(chosen.traced.trace, self._settings.gpu)
         cost = plan["predicted"]["seconds_per_step"] - plan["unplanned"]["seconds_per_step"]
         what = f"the choices given for {len(choices)} blocks"
         plan["measures"].append({"what": what, "saves": unplanned - chosen.unlimited, "seconds": cost})

@@ -106,7 +106,7 @@ def build_report(
         "peak_requested": peaks["requested"],
         "peak_process": peaks["reserved"] + shared.context,
         "peak_pinned": predicted["peak_pinned"] + int((planned or {}).get("host_bytes", 0)),
-        "seconds_per_step": (planned or {}).get("seconds_per_step", _core.seconds_per_step(trace) or None),
+        "seconds_per_step": (planned or {}).get("seconds_per_step", _core.seconds_per_step(trace, gpu) or None),
         "retries": peaks["retries"],
         "failure": failure and located(trace, failure.pop("moment") | failure),
         "needed": predicted["needed"],

@@ -13,6 +13,7 @@ MAY_USE = {
     "ops/probe": {"core", "ops", "LibTorch"},
     "tracer": {"core", "ops", "ops/probe", "LibTorch"},
     "meta_tensor": {"core", "memory", "ops", "ops/probe", "tracer", "LibTorch"},
+    "tape": {"core", "ops/probe", "tracer", "LibTorch"},
     "planner": {"core", "memory", "ops"},
     "runtime": {"core", "memory"},
 }

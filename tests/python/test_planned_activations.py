@@ -4,11 +4,14 @@ import gc
 
 import pytest
 import torch
-from memplan._executor.held import Held, Recipe
+from memplan._executor.activations import _Trip
 from memplan._executor.link import Link
 from planned import VOCABULARY, Model, assert_same, delay_copies, next_token_loss, plan_for, train
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
+
+FORWARD_ONLY = ("aten::addmm", "aten::silu", "aten::native_layer_norm", "aten::_softmax", "aten::rsqrt")
 
 
 def both(make, device, seed, **options):
@@ -30,19 +33,20 @@ def test_any_choice_gives_the_same_gradients(torch_device, monkeypatch, seed):
 
 
 def test_choices_take_effect_and_no_weight_or_storage_moves_twice(torch_device, monkeypatch):
-    model, sent, reruns = Model().to(torch_device), [], []
-    send, run = Link.send, Recipe.run
+    model, sent, reruns, send = Model().to(torch_device), [], 0, Link.send
     monkeypatch.setattr(Link, "send", lambda link, span, *rest: sent.append(span) or send(link, span, *rest))
-    monkeypatch.setattr(Recipe, "run", lambda recipe: reruns.append(1) or run(recipe))
     for seed in range(4):
         sent.clear()
         with plan_for(model, seed).apply(model):
-            next_token_loss(model, torch.randint(VOCABULARY, (3, 20), device=torch_device)).backward()
+            loss = next_token_loss(model, torch.randint(VOCABULARY, (3, 20), device=torch_device))
+            with torch.autograd.profiler.profile() as backward:
+                loss.backward()
+        reruns += sum(op.name in FORWARD_ONLY for op in backward.function_events)
         addresses = [span.address for span in sent]
         assert len(set(addresses)) == len(addresses) > 0 and not set(addresses) & {
             p.data_ptr() for p in model.parameters()
         }
-    assert len(reruns) > 20
+    assert reruns > 10
 
 
 class Images(nn.Sequential):
@@ -111,12 +115,13 @@ def test_a_write_to_a_saved_tensor_is_still_an_error(torch_device):
 def test_nothing_outlives_a_forward_pass_that_fails_or_has_no_backward(torch_device):
     model = Model().to(torch_device)
     plan_for(model, 1).apply(model)
-    failing = []
+    failing, storages = [], []
+    for module in model.blocks.modules():
+        module.register_forward_hook(lambda *call: storages.append(StorageWeakRef(call[2].untyped_storage())))
     model.blocks[2].drop.register_forward_hook(lambda *_: 1 / 0 if failing else None)
     gc.collect()
     gc.disable()
     try:
-        before = sum(type(each) in (Held, Recipe) for each in gc.get_objects())
         for step in range(100):
             failing[:] = [True] * (step % 3 == 0)
             try:
@@ -129,6 +134,7 @@ def test_nothing_outlives_a_forward_pass_that_fails_or_has_no_backward(torch_dev
             if torch_device.type == "cuda" and step in (10, 99):
                 level = torch.cuda.memory_allocated() if step == 10 else level  # noqa: F821
                 assert torch.cuda.memory_allocated() == level
-        assert sum(type(each) in (Held, Recipe) for each in gc.get_objects()) == before
+        assert all(storage.expired() for storage in storages)
+        assert not any(type(each) is _Trip for each in gc.get_objects())
     finally:
         gc.enable()

@@ -11,7 +11,7 @@ import weakref
 import pytest
 import torch
 from memplan import BadInput, Plan, Unsupported
-from memplan._executor.held import Held
+from memplan._executor.activations import _Trip
 from memplan._executor.link import Link
 from memplan._executor.partial_step import PartialStep
 from memplan._executor.weights import page_out
@@ -229,8 +229,8 @@ def test_a_weight_that_was_spilled_while_loading_can_be_cast(torch_device):
 
 def test_what_is_offloaded_does_not_depend_on_where_the_weights_are(torch_device, monkeypatch):
     """A paged weight's views come and go, and their addresses are used again."""
-    sent, send = [], Held.send
-    monkeypatch.setattr(Held, "send", lambda held, streams: sent.append(held) or send(held, streams))
+    sent, send = [], _Trip.__init__
+    monkeypatch.setattr(_Trip, "__init__", lambda *arguments: sent.append(1) or send(*arguments))
 
     def count(chunks):
         model, optimizer = build(torch_device)

@@ -1,4 +1,6 @@
+import multiprocessing
 import threading
+from concurrent.futures import ProcessPoolExecutor
 
 import memplan
 import pytest
@@ -91,6 +93,12 @@ def test_later_calls_reuse_the_worker():
 
 @pytest.mark.gpu
 def test_a_model_on_a_real_gpu():
+    # The peak counts all that the process has ever held.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+        fresh.submit(trace_and_train_on_the_gpu).result()
+
+
+def trace_and_train_on_the_gpu():
     model, optimizer, step = job("cuda")
     before, random_state = torch.cuda.memory_stats(), torch.cuda.get_rng_state()
     report = memplan.trace(model, optimizer, step)

@@ -27,7 +27,8 @@ def _describe(gpu: GpuProfile) -> str:
     return printable(
         f"{gpu.name} ({gpu.device_name}): {format_size(gpu.total_memory)}, of which the context takes "
         f"{format_size(gpu.context)}; {gpu.half_tflops:.0f} TFLOP/s; memory {gpu.memory_gb_per_second:.0f} GB/s; "
-        f"copies {gpu.to_device_gb_per_second:.0f} GB/s in and {gpu.to_host_gb_per_second:.0f} GB/s out"
+        f"copies {gpu.to_device_gb_per_second:.0f} GB/s in and {gpu.to_host_gb_per_second:.0f} GB/s out; "
+        f"{gpu.host_microseconds_per_op:.1f} microseconds to launch an op"
     )
 
 

@@ -12,7 +12,7 @@ import torch
 from memplan._executor.link import Link, Span, Transfer
 from memplan._executor.paged import LooseHome, Paged, Place, Spent
 from memplan._executor.partial_step import PartialStep, Update
-from memplan._executor.torch_internals import alias, is_dense, version, view_of
+from memplan._executor.torch_internals import is_dense, version, view_of
 from memplan._executor.weights import ChunkHome
 
 
@@ -121,7 +121,7 @@ class Chunk:
         with contextlib.ExitStack() as visits:
             for member in members:
                 parameter, visiting = member.parameter, member.visiting
-                weight = alias(parameter)
+                weight = parameter.detach()
                 if isinstance(parameter, Paged):
                     weight = parameter.within(*visits.enter_context(parameter.place.home.on_device(True)))
                     torch.autograd.graph.increment_version(parameter)

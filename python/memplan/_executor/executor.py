@@ -14,7 +14,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from memplan._executor import structure
-from memplan._executor.activations import Decisions, PlannedTape
+from memplan._executor.activations import Activations, Tape, recording
 from memplan._executor.chunk import Chunk, Member
 from memplan._executor.heads import Heads
 from memplan._executor.link import Link
@@ -23,7 +23,6 @@ from memplan._executor.micro_batches import in_micro_batches
 from memplan._executor.paged import Paged
 from memplan._executor.partial_step import is_separable
 from memplan._executor.projection import Use, refuse_if_late
-from memplan._executor.tape import Tape
 from memplan._executor.token_chunks import in_token_chunks
 from memplan._executor.torch_internals import (
     has_saved_tensor_hooks,
@@ -31,7 +30,6 @@ from memplan._executor.torch_internals import (
     intercept_calls,
     on_state_dict,
     own_tensors,
-    storage_id,
 )
 from memplan._executor.updates import Updates
 from memplan._executor.weights import Pager, page_in, plain_state
@@ -51,7 +49,7 @@ class Executor:
         self.link_for = functools.cache(make_link)
         self.models: dict[str, nn.Module] = {}
         self._parts: dict[nn.Module, list[nn.Module]] = {}
-        self._decisions = {each["module"]: Decisions(each["recompute"], each["offload"]) for each in plan["segments"]}
+        self._activations = Activations(plan["segments"]) if plan["segments"] else None
         loss_rows = {each["module"]: each["rows"] for each in plan["chunked_losses"]}
         self._heads = Heads(loss_rows, self._update_count, self.on_logits)
         self._token_rows = {each["module"]: each["rows"] for each in plan["token_chunks"]}
@@ -160,8 +158,8 @@ class Executor:
                     f"{path} was given {found[1:]} as {key}: plan again, tracing the largest batch"
                 )
 
-    def open_tape(self, device: torch.device, persistent: set[int]) -> Tape | None:
-        return PlannedTape(self.link_for(device), persistent, self._decisions) if self._decisions else None
+    def open_tape(self, device: torch.device, persistent: list[torch.Tensor]) -> Tape | None:
+        return self._activations.tape(self.link_for(device), persistent) if self._activations else None
 
     @contextlib.contextmanager
     def _outermost(self, model: nn.Module, path: str) -> Iterator[None]:
@@ -170,13 +168,10 @@ class Executor:
         # Hooks of the script's own, such as a checkpoint's, already decide what is saved.
         if torch.is_grad_enabled() and not has_saved_tensor_hooks():
             tensors = [tensor for module in self._parts[model] for tensor in own_tensors(module)]
-            persistent = {storage_id(tensor) for tensor in tensors if tensor.layout is torch.strided}
-            tape = self.open_tape(
-                next((each.device for each in tensors if each.is_cuda), tensors[0].device), persistent
-            )
+            tape = self.open_tape(next((each.device for each in tensors if each.is_cuda), tensors[0].device), tensors)
         self._pass.is_open, self._pass.tape = True, tape
         try:
-            with tape.recording(path) if tape else contextlib.nullcontext():
+            with recording(tape, path) if tape else contextlib.nullcontext():
                 yield
         finally:
             self._pass.is_open, self._pass.tape = False, None
@@ -197,8 +192,7 @@ class Executor:
             with self._outermost(model, path), self._heads.watching(module):
                 return self.run_module(module, path, call, args, kwargs)
         if is_block and (tape := self._pass.tape):
-            tape.end_segment(is_last=False)
-            tape.begin_segment(path)
+            tape.next_segment(path)
         with self._heads.watching(module):
             return self.run_module(module, path, call, args, kwargs)
 

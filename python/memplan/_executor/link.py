@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from memplan import runtime
-from memplan._executor.torch_internals import current_stream
+from memplan._executor.torch_internals import current_stream, stream_with_id
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,6 +74,9 @@ class Link:
 
     def current(self) -> int:
         return current_stream(self.device) if self._is_gpu else 0
+
+    def handle_of(self, stream_id: int) -> int:
+        return stream_with_id(self.device, stream_id) if self._is_gpu else 0
 
     def stream(self, handle: int) -> runtime.Stream:
         return runtime.Stream.view(handle, self._place)

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 
 from memplan._executor.link import Host, Link, Span
-from memplan._executor.tape import facts_of
 from memplan._executor.torch_internals import (
     allow_foreach,
     become,
+    is_view,
     no_torch_function,
     storage_id,
     tree_map_only,
@@ -113,8 +113,8 @@ class Paged(torch.Tensor):
     def data(self, value: torch.Tensor) -> None:
         """Torch's own would take the new shape and dtype, and leave the old bytes."""
         is_alike = (value.dtype, value.shape, value.device) == (self.dtype, self.shape, self.device)
-        is_view = isinstance(value, Paged) and value.place is self.place
-        if is_alike and is_view and (value.stride(), value.storage_offset()) == (self.stride(), self.storage_offset()):
+        is_own = isinstance(value, Paged) and value.place is self.place
+        if is_alike and is_own and (value.stride(), value.storage_offset()) == (self.stride(), self.storage_offset()):
             return
         if isinstance(self, torch.nn.Parameter) and isinstance(self.place.home, LooseHome):
             # The model is still being built, and its weights are put in their places at its first call.
@@ -144,14 +144,14 @@ class Paged(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        facts, kwargs = facts_of(op), kwargs or {}
-        if facts.is_view and isinstance(source := args[0], Paged):
+        kwargs = kwargs or {}
+        if is_view(op) and isinstance(source := args[0], Paged):
             whole = torch.empty(source.place.size // source.element_size(), dtype=source.dtype, device="meta")
             views = op(whole.as_strided(source.shape, source.stride(), source.storage_offset()), *args[1:], **kwargs)
             return tree_map_only(torch.Tensor, lambda view: Paged.make(source.place, view), views)
         if torch.Tag.inplace_view in op.tags:
             raise Unsupported(f"{op} cannot reshape a tensor that the plan keeps on the host")
-        if "_foreach_" in facts.name and len(args[0]) > 1:
+        if "_foreach_" in op.name() and len(args[0]) > 1:
             return _one_at_a_time(op, args, kwargs)
         return _on_device(op, args, kwargs)
 

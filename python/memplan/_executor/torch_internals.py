@@ -27,7 +27,8 @@ __all__ = [
 _C: Any = torch._C  # its stubs lack some names
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 as_plain_tensors = torch._C.DisableTorchFunctionSubclass
-_IN_PLACE_OR_VIEW = torch._C.DispatchKey.ADInplaceOrView
+_CUDA = _C._autograd.DeviceType.CUDA.value
+_TAPE = _C.DispatchKeySet(_C._parse_dispatch_key("TESTING_ONLY_GenericMode"))  # kKey in tape/dispatch.h
 
 
 storage_id: Callable[[torch.Tensor], int] = _C._storage_address
@@ -42,6 +43,10 @@ class TorchDispatchMode(_python_dispatch.TorchDispatchMode):
 
 def current_stream(device: torch.device) -> int:
     return torch._C._cuda_getCurrentRawStream(device.index)
+
+
+def stream_with_id(device: torch.device, stream_id: int) -> int:
+    return torch.cuda.Stream(stream_id=stream_id, device_index=device.index, device_type=_CUDA).cuda_stream
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
@@ -60,13 +65,9 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
-def alias(tensor: torch.Tensor) -> torch.Tensor:
-    """Outside the graph, but with the same version counter, also when called from a dispatch mode."""
-    with torch._C._SetExcludeDispatchKeyGuard(_IN_PLACE_OR_VIEW, False):
-        if type(tensor) is not torch.Tensor:
-            return tensor.detach()
-        with torch._C._DisableTorchDispatch():
-            return tensor.detach()
+def handles_of(tensors: list[torch.Tensor]) -> list[int]:
+    with torch._C.DisableTorchFunction():
+        return [tensor._cdata for tensor in tensors]
 
 
 def view_of(
@@ -77,9 +78,9 @@ def view_of(
 
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
-    """No dispatch mode, autocast or autograd sees what runs inside."""
+    """No tape, dispatch mode, autocast or autograd sees what runs inside."""
     modes = _python_dispatch._disable_current_modes if _C._len_torch_dispatch_stack() else contextlib.nullcontext
-    with modes(), torch._C._DisableAutocast(), torch.set_grad_enabled(False):
+    with modes(), _C._ExcludeDispatchKeyGuard(_TAPE), torch._C._DisableAutocast(), torch.set_grad_enabled(False):
         yield
 
 
@@ -99,6 +100,11 @@ def without_function_mode(kind: type) -> contextlib.AbstractContextManager[Any]:
     """Lifts the innermost mode, if it is of this kind."""
     is_on = isinstance(torch.overrides._get_current_function_mode(), kind)
     return torch.overrides._pop_mode_temporarily() if is_on else contextlib.nullcontext()
+
+
+@functools.cache
+def is_view(op: Any) -> bool:
+    return bool(op.is_view or op is torch.ops.aten._unsafe_view.default)
 
 
 @functools.cache

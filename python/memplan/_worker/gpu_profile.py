@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 import time
 from collections.abc import Callable
 from typing import Any
@@ -43,6 +44,19 @@ def _outside_allocator(half: torch.dtype) -> int:
     return total - free - torch.cuda.memory_reserved()
 
 
+def _microseconds_per_op() -> float:
+    """For a forward pass whose kernels are too short to matter."""
+    x, weight, bias = (torch.ones(shape, device="cuda", requires_grad=True) for shape in ((64, 64), (64, 64), 64))
+    layers, ops_in_layer = 16, 4
+
+    def forward() -> None:
+        hidden = x
+        for _ in range(layers):
+            hidden = hidden + F.gelu(F.linear(F.layer_norm(hidden, (64,)), weight, bias))
+
+    return statistics.median(_seconds(forward, 1) for _ in range(50)) / (layers * ops_in_layer) * 1e6
+
+
 def _rates(half: torch.dtype) -> dict[str, float]:
     matrix = torch.randn(_MATRIX_SIDE, _MATRIX_SIDE, device="cuda", dtype=half)
     device, other = (torch.empty(_COPY_BYTES, dtype=torch.uint8, device="cuda") for _ in range(2))
@@ -78,6 +92,7 @@ def _measure() -> dict[str, Any]:
         "threads_per_multiprocessor": card.max_threads_per_multi_processor,
         "total_memory": torch.cuda.mem_get_info()[1],
         "outside_allocator": _outside_allocator(half),
+        "host_microseconds_per_op": _microseconds_per_op(),
         **_rates(half),
     }
 

@@ -18,8 +18,14 @@ from memplan._executor.executor import Executor, Fields
 from memplan._executor.micro_batches import batch_of, can_join
 from memplan._executor.partial_step import can_fuse, is_separable, settings_of
 from memplan._executor.projection import Use
-from memplan._executor.torch_internals import has_gradient_hooks, has_hooks, has_step_hooks, tree_leaves, version
-from memplan._worker.survey_tape import SurveyRun, SurveyTape
+from memplan._executor.torch_internals import (
+    handles_of,
+    has_gradient_hooks,
+    has_hooks,
+    has_step_hooks,
+    tree_leaves,
+    version,
+)
 from memplan._worker.token_wise import TokenWatch
 from memplan._worker.torch_internals.tensors import allocation_of
 from memplan._worker.traced_link import TracedLink
@@ -32,14 +38,14 @@ def _rows_within(room: int, bytes_per_row: int) -> int:
 
 
 class Surveyor(Executor):
-    """`wishes` has the room for a chunk of logits (0 for none), the heads to leave whole, and the token chunks and
-    micro-batches to run with."""
+    """`wishes` has the room for a chunk of logits (0 for none), the heads to leave whole, the token chunks and
+    micro-batches to run with, and whether to look for modules that treat every token alike."""
 
     def __init__(self, wishes: Fields) -> None:
         blank: Fields = {"models": [], "inputs": {}, "segments": [], "state": None, "chunked_losses": []}
         super().__init__(blank | {key: wishes[key] for key in ("token_chunks", "micro_batches")}, TracedLink)
         self._wishes = wishes
-        self._runs: list[SurveyRun] = []
+        self._runs = _tracer.SegmentRuns()
         self._parameters: list[tuple[torch.Tensor, list[Any]]] = []
         self._accumulations: collections.Counter[int] = collections.Counter()
         self._settings: dict[int, list[Fields]] = {}
@@ -100,9 +106,8 @@ class Surveyor(Executor):
     def intercepts(self, path: str, module: nn.Module) -> bool:
         return super().intercepts(path, module) or self._may_be_token_wise(module)
 
-    @staticmethod
-    def _may_be_token_wise(module: nn.Module) -> bool:
-        return sum(
+    def _may_be_token_wise(self, module: nn.Module) -> bool:
+        return self._wishes["watches_tokens"] and sum(
             child.weight.dim() == 2
             for child in module.children()
             if hasattr(child, "weight") and isinstance(child.weight, torch.Tensor)
@@ -150,8 +155,8 @@ class Surveyor(Executor):
         for key, found in structure.extents_of(args, kwargs).items():
             seen[key] = [max(pair) for pair in itertools.zip_longest(found, seen.get(key, []), fillvalue=0)]
 
-    def open_tape(self, device: torch.device, persistent: set[int]) -> SurveyTape:
-        return SurveyTape(device, persistent, self._runs)
+    def open_tape(self, device: torch.device, persistent: list[torch.Tensor]) -> _tracer.Tape:
+        return self._runs.tape(str(device), handles_of(persistent))
 
     def on_logits(self, path: str, use: Use) -> None:
         is_needed = use is Use.TOO_LATE or (use is Use.WHOLE and self.models[path.partition(".")[0]].training)
@@ -159,7 +164,7 @@ class Surveyor(Executor):
 
     def _on_gradient(self, gradients: list[tuple[int, int]], parameter: torch.Tensor) -> None:
         assert parameter.grad is not None
-        gradients.append((_tracer.position()[0], allocation_of(parameter.grad)))
+        gradients.append((_tracer.position(), allocation_of(parameter.grad)))
         if not self._accumulations:
             self._settings = {
                 id(each): [settings_of(group) for group in each.param_groups] for each in self.optimizers()
@@ -197,7 +202,7 @@ class Surveyor(Executor):
         separable = self._is_separable and len(owned) == len(owners) and all(map(is_separable, optimizers))
         fused = all(group.get("fused") for each in optimizers for group in each.param_groups)
         return {
-            "runs": [run.row() for run in self._runs if run.end],
+            "runs": self._runs.rows(),
             "parameters": [row for _, row in self._parameters],
             "optimizers": [separable, self._is_steady, all(map(can_fuse, optimizers)), fused],
             "models": self.plan["models"],

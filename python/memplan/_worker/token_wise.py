@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from memplan._executor.tape import facts_of
 from memplan._executor.torch_internals import StorageWeakRef, TorchDispatchMode, storage_id, tensors_in
 
 _RESHAPES = ("view", "_unsafe_view", "detach")
@@ -24,14 +23,15 @@ class TokenWatch(TorchDispatchMode):
         self._from_tokens = {storage_id(tokens): StorageWeakRef(tokens.untyped_storage())}
 
     def _allows(self, op: Any, args: Any, ours: list[bool]) -> bool:
-        facts, tensors = facts_of(op), tensors_in(args)
-        if facts.name in ("mm", "addmm"):
+        name, tensors = op.overloadpacket.__name__, tensors_in(args)
+        if name in ("mm", "addmm"):
             return ours == [True, False] or (ours == [False, True, False] and tensors[0].dim() <= 1)
-        if facts.name in _CUTS:
-            dim = (args[1] if len(args) > 1 else 0) if facts.name == "slice" else (args[2] if len(args) > 2 else 0)
+        if name in _CUTS:
+            dim = (args[1] if len(args) > 1 else 0) if name == "slice" else (args[2] if len(args) > 2 else 0)
             return bool(dim % args[0].dim() == args[0].dim() - 1)
-        is_pointwise = (torch.Tag.pointwise in op.tags or facts.name == "_to_copy") and not facts.is_random
-        return facts.name in _RESHAPES or (
+        is_random = torch.Tag.nondeterministic_seeded in op.tags
+        is_pointwise = (torch.Tag.pointwise in op.tags or name == "_to_copy") and not is_random
+        return name in _RESHAPES or (
             is_pointwise and all(own or each.dim() <= 1 for own, each in zip(ours, tensors, strict=True))
         )
 

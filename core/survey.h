@@ -6,7 +6,7 @@
 
 // What the executor saw of a traced run in which it dropped every saved tensor. That trace shows
 // the memory that no choice can remove. Events and ops are indices into it, and -1 is none.
-namespace memplan::planner {
+namespace memplan {
 
 // The contents of one storage, until something writes to it.
 struct SurveyValue {
@@ -60,4 +60,4 @@ struct Survey {
   bool is_fused = false;
 };
 
-}  // namespace memplan::planner
+}  // namespace memplan

@@ -1,0 +1,158 @@
+#include "core/errors.h"
+#include "python/bindings/tensors.h"
+#include "python/bindings/topics.h"
+#include "tape/planned_tape.h"
+#include "tape/survey_tape.h"
+
+// From libtorch_python, whose headers would take longer to compile than all of tape/.
+C10_IMPORT PyObject* THPVariable_Wrap(const at::TensorBase& tensor);
+namespace torch {
+C10_IMPORT void translate_exception_to_python(const std::exception_ptr& thrown);
+}
+
+namespace memplan::bindings {
+namespace {
+
+using namespace tape;
+using Keys = std::unordered_set<std::string>;
+
+struct PlanHandle {
+  std::shared_ptr<const PlannedTape::Plan> plan;
+};
+
+struct RunsHandle {
+  std::shared_ptr<SurveyTape::Runs> runs = std::make_shared<SurveyTape::Runs>();
+};
+
+py::object to_python(const at::Tensor& tensor) {
+  PyObject* const wrapped = THPVariable_Wrap(tensor);
+  if (wrapped == nullptr) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(wrapped);
+}
+
+// For owners that autograd destroys, on any thread and at any time.
+std::shared_ptr<py::object> shared(py::object object) {
+  return {new py::object(std::move(object)), [](const py::object* owned) {
+            if (Py_IsInitialized() == 0) return;
+            const py::gil_scoped_acquire gil;
+            delete owned;
+          }};
+}
+
+class PythonTrip final : public Trip {
+ public:
+  explicit PythonTrip(py::object trip) : trip_(shared(std::move(trip))) {}
+
+  void finish() override {
+    const py::gil_scoped_acquire gil;
+    trip_->attr("finish")();
+  }
+  void fetch(const at::Tensor& bytes) override {
+    const py::gil_scoped_acquire gil;
+    trip_->attr("fetch")(to_python(bytes));
+  }
+  void wait() override {
+    const py::gil_scoped_acquire gil;
+    trip_->attr("wait")();
+  }
+
+ private:
+  std::shared_ptr<py::object> trip_;
+};
+
+Send send_through(py::function start) {
+  return [start = shared(std::move(start))](const at::Tensor& bytes,
+                                            const std::vector<c10::Stream>& streams) {
+    const Unobserved unobserved;
+    const py::gil_scoped_acquire gil;
+    py::list ids;
+    for (const c10::Stream& stream : streams) ids.append(stream.id());
+    return std::make_shared<PythonTrip>((*start)(to_python(bytes), ids));
+  };
+}
+
+std::unordered_set<StorageId> storages_of(const std::vector<std::uintptr_t>& tensors) {
+  std::unordered_set<StorageId> storages;
+  for (const std::uintptr_t cdata : tensors) {
+    if (const at::Tensor tensor = tensor_at(cdata); tensor.has_storage())
+      storages.insert(id_of(tensor));
+  }
+  return storages;
+}
+
+// Recomputing raises what the op would: scripts catch torch.OutOfMemoryError by its class.
+py::object unpack_saved(const Saved& saved) {
+  at::Tensor tensor;
+  try {
+    const py::gil_scoped_release unlocked;
+    tensor = saved.unpack();
+  } catch (const Error&) {
+    throw;
+  } catch (const py::error_already_set&) {
+    throw;
+  } catch (const std::exception&) {
+    torch::translate_exception_to_python(std::current_exception());
+    throw py::error_already_set();
+  }
+  return to_python(tensor);
+}
+
+// As planner.cpp reads them.
+py::list rows_of(const RunsHandle& handle) {
+  py::list rows;
+  for (const SegmentRun& run : *handle.runs) {
+    py::list ops;
+    py::list values;
+    for (const SurveyOp& op : run.ops) {
+      ops.append(py::make_tuple(op.key, op.inputs, op.target, op.recomputable, op.first_kernel,
+                                op.end_kernel));
+    }
+    for (const SurveyValue& v : run.values) {
+      values.append(py::make_tuple(v.key, v.allocation, v.producer, v.saved, v.escapes,
+                                   v.overwritten, v.unpacked_at));
+    }
+    if (run.end > 0) {
+      rows.append(py::make_tuple(run.name, run.begin, run.end, run.backward_begin, run.is_last, ops,
+                                 values));
+    }
+  }
+  return rows;
+}
+
+}  // namespace
+
+void bind_tape(py::module_& module) {
+  py::class_<Saved, std::shared_ptr<Saved>>(module, "Saved").def("unpack", unpack_saved);
+  py::class_<Tape>(module, "Tape")
+      .def("start", &Tape::start)
+      .def("next_segment", &Tape::next_segment)
+      .def("stop", &Tape::stop)
+      .def("pack", [](Tape& tape, const py::handle& tensor) {
+        return tape.pack(tensor_at(tensor.attr("_cdata").cast<std::uintptr_t>()));
+      });
+  py::class_<PlanHandle>(module, "Decisions")
+      .def(py::init([](std::map<std::string, std::pair<Keys, Keys>> segments) {
+        auto plan = std::make_shared<PlannedTape::Plan>();
+        for (auto& [name, keys] : segments)
+          (*plan)[name] = {std::move(keys.first), std::move(keys.second)};
+        return PlanHandle{std::move(plan)};
+      }))
+      .def("tape",
+           [](const PlanHandle& handle, const std::string& device,
+              const std::vector<std::uintptr_t>& persistent,
+              py::function send) -> std::unique_ptr<Tape> {
+             return std::make_unique<PlannedTape>(c10::Device(device), storages_of(persistent),
+                                                  handle.plan, send_through(std::move(send)));
+           });
+  py::class_<RunsHandle>(module, "SegmentRuns")
+      .def(py::init())
+      .def("rows", rows_of)
+      .def("tape",
+           [](const RunsHandle& handle, const std::string& device,
+              const std::vector<std::uintptr_t>& persistent) -> std::unique_ptr<Tape> {
+             return std::make_unique<SurveyTape>(c10::Device(device), storages_of(persistent),
+                                                 handle.runs);
+           });
+}
+
+}  // namespace memplan::bindings

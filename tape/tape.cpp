@@ -1,0 +1,166 @@
+#include "tape/tape.h"
+
+#include <c10/util/ScopeExit.h>
+
+#include <utility>
+
+namespace memplan::tape {
+namespace {
+
+using c10::DispatchKey;
+using c10::DispatchKeySet;
+
+constexpr DispatchKeySet kBelow(DispatchKeySet::FULL_AFTER, kKey);
+constexpr DispatchKeySet kNotPlain{
+    DispatchKey::Python,           DispatchKey::Conjugate,           DispatchKey::Negative,
+    DispatchKey::ZeroTensor,       DispatchKey::Functionalize,       DispatchKey::Batched,
+    DispatchKey::FuncTorchBatched, DispatchKey::FuncTorchGradWrapper};
+
+// The key also travels to autograd's threads, which have no tape.
+thread_local Tape* current = nullptr;
+
+}  // namespace
+
+Tape::Tape(c10::Device device, std::unordered_set<StorageId> persistent)
+    : device_(device), persistent_(std::move(persistent)) {
+  [[maybe_unused]] static const auto* const registration =
+      new c10::RegistrationHandleRAII(c10::Dispatcher::singleton().registerFallback(
+          kKey, c10::KernelFunction::makeFromBoxedFunction<&Tape::intercept>(), "memplan"));
+}
+
+void Tape::start(const std::string& segment) {
+  begin_segment(segment);
+  outer_ = std::exchange(current, this);
+  c10::impl::tls_set_dispatch_key_included(kKey, true);
+}
+
+void Tape::next_segment(const std::string& segment) {
+  forget_segment();
+  end_segment(false);
+  begin_segment(segment);
+}
+
+void Tape::stop() {
+  current = outer_;
+  c10::impl::tls_set_dispatch_key_included(kKey, current != nullptr);
+  forget_segment();
+  end_segment(true);
+}
+
+void Tape::forget_segment() {
+  values_.clear();
+  counts_.clear();
+}
+
+std::string Tape::next_key(std::string_view name) {
+  auto count = counts_.find(name);
+  if (count == counts_.end()) count = counts_.emplace(name, 0).first;
+  return count->first + '#' + std::to_string(count->second++);
+}
+
+bool Tape::is_plain(const at::Tensor& tensor) const {
+  return !tensor.key_set().has_any(kNotPlain) && tensor.layout() == c10::kStrided &&
+         !tensor.is_nested() && !tensor.is_quantized() && !tensor.is_inference() &&
+         tensor.has_storage() && tensor.device() == device_ && tensor.numel() > 0;
+}
+
+std::shared_ptr<Value> Tape::value_of(const at::Tensor& tensor, const std::string& key) {
+  if (!is_plain(tensor)) return nullptr;
+  std::shared_ptr<Value>& value = values_[id_of(tensor)];
+  if (!value || value->version != version_of(tensor))
+    value = std::make_shared<Value>(Value{key, guard_of(tensor), version_of(tensor)});
+  return value;
+}
+
+std::shared_ptr<Saved> Tape::pack(const at::Tensor& tensor) {
+  auto kept = std::make_shared<Kept>(tensor);
+  auto saved = std::make_shared<Saved>(Saved{[kept] { return kept->get(); }});
+  if (current != this) return saved;
+  unsettled_.emplace_back(saved, std::move(kept));
+  if (!is_in_op_) settle_saves();
+  return saved;
+}
+
+void Tape::settle_saves() {
+  for (const auto& [saved, kept] : std::exchange(unsettled_, {})) {
+    const std::string key = next_key("saved");
+    if (kept->is_intact()) *saved = save(kept, key);
+  }
+}
+
+void Tape::intercept(const c10::OperatorHandle& op, DispatchKeySet keys, c10::Stack* stack) {
+  Tape* const tape = current;
+  if (tape == nullptr || tape->is_in_op_ || calls_other_ops(op, keys)) {
+    op.redispatchBoxed(keys & kBelow, stack);
+    return;
+  }
+  const c10::impl::ExcludeDispatchKeyGuard inner_ops_unseen(kKey);
+  tape->is_in_op_ = true;
+  const auto leave = c10::make_scope_exit([tape] {
+    tape->is_in_op_ = false;
+    tape->unsettled_.clear();
+  });
+  tape->follow(op, keys & kBelow, stack);
+  tape->settle_saves();
+}
+
+void Tape::follow(const c10::OperatorHandle& op, DispatchKeySet keys, c10::Stack* stack) {
+  const auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
+  if (is_view(op)) {
+    if (!c10::GradMode::is_enabled()) distrust(arguments);
+    op.redispatchBoxed(keys, stack);
+    return;
+  }
+  Call call{next_key(name_of(op)), op, arguments, {}, nullptr, false, nullptr};
+  const bool is_followed = follows(call.key);
+  if (is_followed) {
+    for (at::Tensor& tensor : tensors_in(arguments)) {
+      auto value = value_of(tensor, call.key + '<' + std::to_string(call.inputs.size()));
+      call.inputs.push_back({std::move(tensor), std::move(value)});
+    }
+    call.can_repeat = is_repeatable(op, keys, arguments);
+  }
+  for (const at::Tensor& tensor : written_by(op, arguments)) {
+    if (!is_plain(tensor)) {
+      call.can_repeat = false;
+      continue;
+    }
+    before_write(tensor);
+    // Its version may not tell: a write through .data leaves that as it was.
+    auto overwritten = values_.extract(id_of(tensor));
+    if (overwritten && !call.target) call.target = std::move(overwritten.mapped());
+  }
+  if (!is_followed) {
+    op.redispatchBoxed(keys, stack);
+    return;
+  }
+  call.run = [&] {
+    op.redispatchBoxed(keys, stack);
+    return outputs_of(call, torch::jit::last(*stack, op.schema().returns().size()));
+  };
+  run(call);
+}
+
+std::vector<Output> Tape::outputs_of(const Call& call, c10::ArrayRef<c10::IValue> results) {
+  std::vector<Output> outputs;
+  const std::vector<at::Tensor> tensors = tensors_in(results);
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    if (!is_plain(tensors[i]) || has_value(tensors[i])) continue;
+    auto value = value_of(tensors[i], i == 0 ? call.key : call.key + '.' + std::to_string(i));
+    value->is_repeatable = call.can_repeat;
+    outputs.push_back({{tensors[i], std::move(value)}, i});
+  }
+  return outputs;
+}
+
+// A custom Function whose kernel overwrites its input, and returns it, shows only as a view that is
+// taken with gradients off.
+void Tape::distrust(c10::ArrayRef<c10::IValue> arguments) {
+  for (const at::Tensor& tensor : tensors_in(arguments)) {
+    if (!is_plain(tensor)) continue;
+    const auto found = values_.find(id_of(tensor));
+    if (found != values_.end() && found->second->is_repeatable) values_.erase(found);
+  }
+}
+
+}  // namespace memplan::tape
