@@ -35,6 +35,9 @@ FITTED = {
     "densenet121_autocast": (1.1,), "vgg16_fp32": (3.1,), "unet_autocast": (3.1,), "lstm_fp32": (2.9,),
 }  # fmt: skip
 UNFITTED = {
+    "olmo2_bf16": (7.8, 5.2), "qwen3_moe_bf16": (2.7,), "roberta_fp32": (4.3,), "bloom_autocast": (5.0,),
+    "starcoder2_varying_length": (3.4,), "mistral_lora": (3.9, 2.6), "resnext50_autocast": (3.3,),
+    "deit_small_fp32": (2.0,), "mobilenetv3_fp32": (3.3,), "mixer_autocast": (3.0,),
 }  # fmt: skip
 BUDGETS = FITTED | UNFITTED
 FIGURES = ("peak_reserved", "seconds_per_step")

@@ -8,9 +8,6 @@
 
 namespace memplan {
 
-// As `calibrate` measured it beside the H100, on a Xeon cloud host.
-inline constexpr double kUsualMicrosecondsPerOp = 19.3;
-
 struct GpuProfile {
   std::string name;         // as --gpu takes it
   std::string device_name;  // as CUDA reports it
@@ -28,13 +25,10 @@ struct GpuProfile {
   double both_ways_gb_per_second = 0;       // in all, with a copy each way at once
   double host_giga_updates_per_second = 0;  // parameters that fused AdamW updates on the CPU
   bool measured = false;                    // otherwise from published specifications
-  double host_microseconds_per_op = kUsualMicrosecondsPerOp;  // to launch one from Python
+  // To launch one from Python. Xeon cloud hosts beside the H100 took from 19 to 25.
+  double host_microseconds_per_op = 22;
 
   [[nodiscard]] int capability() const { return major * 10 + minor; }
-  // How many times as long as on the usual host Python and the dispatcher take.
-  [[nodiscard]] double host_slowness() const {
-    return host_microseconds_per_op / kUsualMicrosecondsPerOp;
-  }
 };
 
 std::span<const GpuProfile> known_gpus();

@@ -84,6 +84,14 @@ Arithmetic arithmetic(const OpCall& call, const Footprint& footprint) {
   return {2 * count(left) * static_cast<double>(right.size(-1)), is_slow ? 0.2 : 0.92};
 }
 
+double share_of_bandwidth(const OpCall& call, bool is_strided) {
+  // Kernels over images' windows work out each address, or change the layout first.
+  if (has(call, "_pool") || has(call, "upsample")) return 0.3;
+  if (has(call, "convolution") || has(call, "conv_depthwise")) return 0.5;
+  // Those that broadcast, cast or stride do not load whole vectors.
+  return is_strided ? 0.65 : 0.92;
+}
+
 }  // namespace
 
 OpTime roofline(const OpCall& call, const Footprint& footprint, const GpuProfile& gpu) {
@@ -138,9 +146,8 @@ OpTime roofline(const OpCall& call, const Footprint& footprint, const GpuProfile
   const DType dtype = first != nullptr ? first->dtype : DType::kF32;
   const bool tensor_cores = gpu.major >= 8 && call.flags.tf32 && !has(call, "attention");
   const double speed = item_bytes(dtype) <= 2 ? 1 : tensor_cores ? 0.5 : 0.067;
-  // Kernels that broadcast, cast or stride do not load whole vectors.
   const double memory_rate =
-      gpu.memory_gb_per_second * 1e9 * (strided && work.flops == 0 ? 0.65 : 0.92);
+      gpu.memory_gb_per_second * 1e9 * share_of_bandwidth(call, strided && work.flops == 0);
   return {work.flops,
           kLaunchSeconds +
               std::max({work.flops / (gpu.half_tflops * 1e12 * speed * work.efficiency),

@@ -6,11 +6,12 @@
 
 namespace memplan::planner {
 
-// Seconds that the executor takes on the usual host, fitted to bench/planned_jobs.py.
+// Seconds that the executor takes on the host, fitted to bench/planned_jobs.py.
 // They count where the host cannot stay ahead of the GPU.
 namespace python {
 inline constexpr double kFollowOp = 3e-6;
-inline constexpr double kSave = 6e-6;
+inline constexpr double kSave = 9e-6;
+inline constexpr double kUnpack = 6e-6;
 inline constexpr double kPrepareRecompute = 6e-6;
 inline constexpr double kRecompute = 25e-6;
 inline constexpr double kOffload = 130e-6;
@@ -46,9 +47,7 @@ struct Step {
   std::int64_t update_begin = 0;
 
   [[nodiscard]] bool contains(std::int64_t event) const { return begin <= event && event < end; }
-  [[nodiscard]] double on_host(double usual_seconds) const {
-    return usual_seconds * gpu.host_slowness();
-  }
+  [[nodiscard]] double on_host(double seconds) const { return seconds * host_slowness(gpu); }
 };
 
 }  // namespace memplan::planner

@@ -88,7 +88,7 @@ Choices with_following(Choices choices, const Step& step) {
     const auto saved = static_cast<double>(std::ranges::count_if(run.values, &SurveyValue::saved));
     choices.fixed.on(Stage::kForward, Lane::kPython) += step.on_host(
         python::kFollowOp * static_cast<double>(run.ops.size()) + python::kSave * saved);
-    choices.fixed.on(Stage::kBackward, Lane::kPython) += step.on_host(python::kSave * saved);
+    choices.fixed.on(Stage::kBackward, Lane::kPython) += step.on_host(python::kUnpack * saved);
   }
   return choices;
 }
@@ -111,7 +111,7 @@ Choices with_capacities(Choices choices, Bytes budget, Bytes host_budget) {
 }  // namespace
 
 Search::Search(const Trace& trace, const Survey& survey, const GpuProfile& gpu, bool exact)
-    : timeline_(trace, gpu.host_slowness()),
+    : timeline_(trace, host_slowness(gpu)),
       step_(heaviest_step(timeline_, survey, gpu)),
       habits_(habits_of(step_)),
       segments_(activation_options(step_)) {

@@ -6,7 +6,7 @@
 namespace memplan::planner {
 namespace {
 
-// What Python, autograd, the dispatcher and the driver take for one op, on the usual host.
+// What Python, autograd, the dispatcher and the driver take for one op.
 double host_seconds_of(const Trace& trace, std::size_t index) {
   const Op& op = trace.ops[index];
   const double library = op.flops > 0 ? 85e-6 : 0;
@@ -22,7 +22,7 @@ double host_seconds_of(const Trace& trace, std::size_t index) {
 
 }  // namespace
 
-Timeline::Timeline(const Trace& trace, double host_slowness)
+Timeline::Timeline(const Trace& trace, double slowness)
     : trace_(trace),
       lives_(trace.allocations.size()),
       elapsed_{0},
@@ -40,7 +40,7 @@ Timeline::Timeline(const Trace& trace, double host_slowness)
   }
   for (std::size_t i = 0; const Op& op : trace.ops) {
     elapsed_.push_back(elapsed_.back() + static_cast<double>(op.nanoseconds) * 1e-9);
-    host_elapsed_.push_back(host_elapsed_.back() + host_slowness * host_seconds_of(trace, i++));
+    host_elapsed_.push_back(host_elapsed_.back() + slowness * host_seconds_of(trace, i++));
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include "core/survey.h"
 #include "core/trace.h"
+#include "ops/gpu_profile.h"
 
 namespace memplan::planner {
 
@@ -12,10 +13,13 @@ struct Hold {
   Bytes bytes = 0;
 };
 
+// The planner's costs on the host were fitted on one that took 19.3 microseconds for an op.
+inline double host_slowness(const GpuProfile& gpu) { return gpu.host_microseconds_per_op / 19.3; }
+
 // When each allocation lives, and when each kernel runs.
 class Timeline {
  public:
-  explicit Timeline(const Trace& trace, double host_slowness = 1);
+  explicit Timeline(const Trace& trace, double slowness = 1);
 
   [[nodiscard]] Hold life_of(std::int64_t allocation) const {
     return lives_.at(static_cast<std::size_t>(allocation));

@@ -111,7 +111,7 @@ void bind_planner(py::module_& module) {
       .def_property_readonly("leaves_gradients_alone", &Planner::leaves_gradients_alone);
   module.def("choose", choose);
   module.def("seconds_per_step", [](const Trace& trace, const py::object& gpu) {
-    return Timeline(trace, to_profile(gpu).host_slowness()).seconds_per_step();
+    return Timeline(trace, host_slowness(to_profile(gpu))).seconds_per_step();
   });
 }
 

@@ -127,9 +127,7 @@ void bind_tape(py::module_& module) {
       .def("start", &Tape::start)
       .def("next_segment", &Tape::next_segment)
       .def("stop", &Tape::stop)
-      .def("pack", [](Tape& tape, const py::handle& tensor) {
-        return tape.pack(tensor_at(tensor.attr("_cdata").cast<std::uintptr_t>()));
-      });
+      .def("pack", [](Tape& tape, std::uintptr_t cdata) { return tape.pack(tensor_at(cdata)); });
   py::class_<PlanHandle>(module, "Decisions")
       .def(py::init([](std::map<std::string, std::pair<Keys, Keys>> segments) {
         auto plan = std::make_shared<PlannedTape::Plan>();

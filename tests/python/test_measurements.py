@@ -136,3 +136,4 @@ def test_calibrating_with_no_script_measures_the_profile(memplan_cli):
     (gpu,) = Cache().profiles()
     assert (gpu.device_name, gpu.total_memory) == (torch.cuda.get_device_name(), torch.cuda.mem_get_info()[1])
     assert 200 << 20 < gpu.context < 2 << 30
+    assert 1 < gpu.host_microseconds_per_op < 200

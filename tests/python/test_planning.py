@@ -1,5 +1,6 @@
 """`memplan plan` and `memplan.plan`, from the search to the run."""
 
+import dataclasses
 import gzip
 import json
 import random
@@ -12,6 +13,8 @@ import numpy as np
 import pytest
 import torch
 from memplan import BadInput, DoesNotFit, MemplanError, Plan, _core
+from memplan._cache import Cache
+from memplan._gpus import find_gpu
 from memplan._plan_checks import check_against_survey
 from memplan._verify import difference
 from planned import VOCABULARY, Model, assert_same, next_token_loss, plan_for
@@ -156,6 +159,17 @@ def test_a_step_that_python_limits_says_so_and_is_not_followed_op_by_op_without_
     assert plan["state"]["update_in_backward"] and not plan["segments"]
     assert any("Python limits" in note for note in plan["assumptions"])
     assert not any("Python limits" in note for note in planned("6GiB", rows=32768)[2]["assumptions"])
+
+
+def test_a_slower_host_lengthens_only_a_step_that_waits_for_it(planned):
+    def seconds(microseconds):
+        Cache().store([], [dataclasses.replace(find_gpu("h100"), host_microseconds_per_op=microseconds)])
+        plans = planned("1100MiB", rows=64)[2], planned("6GiB", rows=32768)[2]
+        return [plan["predicted"]["seconds_per_step"] for plan in plans]
+
+    short_kernels, long_kernels = zip(seconds(20), seconds(40), strict=True)
+    assert short_kernels[1] > 1.5 * short_kernels[0]
+    assert long_kernels[1] == pytest.approx(long_kernels[0], rel=0.02)
 
 
 def test_long_inputs_are_chunked_by_token(planned):

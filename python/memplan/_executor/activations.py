@@ -11,7 +11,7 @@ import torch
 
 from memplan._build_check import check_torch
 from memplan._executor.link import Link, Span
-from memplan._executor.torch_internals import handles_of
+from memplan._executor.torch_internals import handles_of, with_handle
 
 check_torch()
 from memplan._tracer import Decisions, Saved, Tape  # noqa: E402
@@ -50,7 +50,7 @@ class Activations:
 
 @contextlib.contextmanager
 def recording(tape: Tape, segment: str) -> Iterator[None]:
-    with torch.autograd.graph.saved_tensors_hooks(tape.pack, Saved.unpack):
+    with torch.autograd.graph.saved_tensors_hooks(functools.partial(with_handle, tape.pack), Saved.unpack):
         tape.start(segment)
         try:
             yield

@@ -70,6 +70,14 @@ def handles_of(tensors: list[torch.Tensor]) -> list[int]:
         return [tensor._cdata for tensor in tensors]
 
 
+def with_handle(use: Callable[[int], Any], tensor: torch.Tensor) -> Any:
+    """A subclass may stand for another tensor, which has to outlive the use of its handle."""
+    if not torch.overrides.has_torch_function_unary(tensor):
+        return use(tensor._cdata)
+    detached = tensor.detach()
+    return use(*handles_of([detached]))
+
+
 def view_of(
     storage: torch.UntypedStorage, dtype: torch.dtype, offset: int, sizes: Sequence[int], strides: Sequence[int]
 ) -> torch.Tensor:
