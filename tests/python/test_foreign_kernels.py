@@ -5,6 +5,7 @@ import subprocess
 import sysconfig
 
 import pytest
+from memplan import Plan
 
 CUSTOM_OP = """
     @torch.library.custom_op("demo::double", mutates_args=(), device_types="cuda")
@@ -54,6 +55,31 @@ def test_triton_kernels_are_opaque(trace):
         fill[(1,)](torch.empty(128, device="cuda"))
     """)
     assert outcome.assumes("Triton kernels are opaque") and outcome.assumes("fill")
+
+
+@pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="this torch brings no Triton")
+@pytest.mark.parametrize(("launch", "is_recomputed"), [("pass", True), ("fill[(1,)](gate)", False)])
+def test_what_a_triton_kernel_may_overwrite_is_not_recomputed(memplan_cli, write_script, launch, is_recomputed):
+    script = write_script(f"""
+        import triton, triton.language as tl
+        @triton.jit
+        def fill(pointer):
+            tl.store(pointer + tl.arange(0, 64), 1)
+        class Block(nn.Sequential):
+            def forward(self, x):
+                gate = torch.zeros_like(x)
+                {launch}
+                return super().forward(x) * gate
+        model = nn.Sequential(*(Block(nn.Linear(1024, 1024)) for _ in range(12))).cuda()
+        optimizer = torch.optim.SGD(model.parameters())
+        for _ in range(2):
+            model(torch.randn(16384, 1024, device="cuda")).sum().backward()
+            optimizer.step()
+    """)
+    memplan_cli("plan", "--gpu", "h100", "--budget", "1400MiB", "-o", "plan.json", script)
+    plan = Plan.load("plan.json").to_dict()
+    assert plan["segments"]
+    assert any("zeros_like#0" in each["recompute"] for each in plan["segments"]) == is_recomputed
 
 
 def test_compile_gives_the_eager_figure(trace):

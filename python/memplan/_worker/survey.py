@@ -27,6 +27,7 @@ from memplan._executor.torch_internals import (
     version,
 )
 from memplan._worker.token_wise import TokenWatch
+from memplan._worker.torch_internals.foreign_kernels import written_unseen
 from memplan._worker.torch_internals.tensors import allocation_of
 from memplan._worker.traced_link import TracedLink
 
@@ -35,6 +36,17 @@ _FEWEST_ROWS = 128
 
 def _rows_within(room: int, bytes_per_row: int) -> int:
     return max(_FEWEST_ROWS, 1 << max(1, room // bytes_per_row).bit_length() - 1)
+
+
+def _without_unsafe_recomputation(run: tuple[Any, ...]) -> tuple[Any, ...]:
+    """An op would not give the same again if its operand or its result has been written to unseen."""
+    *head, ops, values = run
+    makers = {i: maker for i, (_, allocation, maker, *_) in enumerate(values) if allocation in written_unseen}
+    safe = [
+        (key, inputs, target, can_repeat and i not in makers.values() and makers.keys().isdisjoint(inputs), *kernels)
+        for i, (key, inputs, target, can_repeat, *kernels) in enumerate(ops)
+    ]
+    return *head, safe, values
 
 
 class Surveyor(Executor):
@@ -202,7 +214,7 @@ class Surveyor(Executor):
         separable = self._is_separable and len(owned) == len(owners) and all(map(is_separable, optimizers))
         fused = all(group.get("fused") for each in optimizers for group in each.param_groups)
         return {
-            "runs": self._runs.rows(),
+            "runs": list(map(_without_unsafe_recomputation, self._runs.rows())),
             "parameters": [row for _, row in self._parameters],
             "optimizers": [separable, self._is_steady, all(map(can_fuse, optimizers)), fused],
             "models": self.plan["models"],
