@@ -25,7 +25,7 @@ struct GpuProfile {
   double both_ways_gb_per_second = 0;       // in all, with a copy each way at once
   double host_giga_updates_per_second = 0;  // parameters that fused AdamW updates on the CPU
   bool measured = false;                    // otherwise from published specifications
-  // To launch one from Python. Xeon cloud hosts beside the H100 took from 19 to 23.
+  // To launch one from Python. Xeon cloud hosts beside the H100 took from 18 to 23.
   double host_microseconds_per_op = 20;
 
   [[nodiscard]] int capability() const { return major * 10 + minor; }
