@@ -58,13 +58,20 @@ def test_triton_kernels_are_opaque(trace):
 
 
 @pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="this torch brings no Triton")
-@pytest.mark.parametrize(("launch", "is_recomputed"), [("pass", True), ("fill[(1,)](gate)", False)])
+@pytest.mark.parametrize(
+    ("launch", "is_recomputed"), [("pass", True), ("fill[(1,)](gate)", False), ("Fill.apply(gate)", False)]
+)
 def test_what_a_triton_kernel_may_overwrite_is_not_recomputed(memplan_cli, write_script, launch, is_recomputed):
     script = write_script(f"""
         import triton, triton.language as tl
         @triton.jit
         def fill(pointer):
             tl.store(pointer + tl.arange(0, 64), 1)
+        class Fill(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x):
+                fill[(1,)](x)
+                return x
         class Block(nn.Sequential):
             def forward(self, x):
                 gate = torch.zeros_like(x)

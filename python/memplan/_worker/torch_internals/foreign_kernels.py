@@ -18,7 +18,7 @@ from memplan._worker.torch_internals.tensors import allocation_of, forget
 
 # c10::cuda::device_count, which every extension that launches kernels on tensors links to.
 _C10_CUDA_SYMBOL = "_ZN3c104cuda12device_countEv"
-# The allocations that a Triton kernel may have written to, outside any custom Function, which would tell autograd.
+# The allocations that a Triton kernel may have written to, outside the backward pass.
 written_unseen: set[int] = set()
 
 
@@ -44,8 +44,7 @@ def _skip_triton(runtime: Any) -> None:
         _tracer.assume_of("These Triton kernels are opaque, so only the tensors passed to them count", kernel.__name__)
         for tensor in _device_tensors(args, kwargs):
             forget(tensor)
-            in_function = not torch._C._is_fwd_grad_enabled() or _tracer.in_backward()
-            if not in_function and (allocation := allocation_of(tensor)) >= 0:
+            if not _tracer.in_backward() and (allocation := allocation_of(tensor)) >= 0:
                 written_unseen.add(allocation)
 
     for launcher in (runtime.JITFunction, runtime.Autotuner, runtime.Heuristics):
