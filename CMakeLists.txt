@@ -59,7 +59,7 @@ memplan_library(memory FOLDERS memory USES memplan::core Threads::Threads)
 target_compile_options(memplan_memory PRIVATE $<$<CONFIG:Release>:-O3>)
 memplan_library(runtime FOLDERS runtime USES memplan::memory ${CMAKE_DL_LIBS})
 memplan_library(ops FOLDERS ops ops/rules USES memplan::core)
-memplan_library(planner FOLDERS planner USES memplan::memory memplan::ops)
+memplan_library(planner FOLDERS planner planner/single_gpu planner/parallel USES memplan::memory memplan::ops)
 # The search's inner loops are sums and maxima over short arrays.
 target_compile_options(memplan_planner PRIVATE $<$<CONFIG:Release>:-O3>)
 

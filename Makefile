@@ -36,6 +36,7 @@ lint: .venv/.tools install build/sanitized/build.ninja build/example/build.ninja
 	.venv/bin/ruff format --check .
 	.venv/bin/ruff check .
 	.venv/bin/mypy
+	PYTHONPATH=python .venv/bin/lint-imports --no-cache
 	.venv/bin/clang-format --dry-run --Werror $(CXX_FILES)
 	find core memory meta_tensor ops planner runtime tape tracer python -name '*.cpp' | xargs -P $(JOBS) -n 1 .venv/bin/clang-tidy --quiet -p build/python
 	find tests -name '*.cpp' | xargs -P $(JOBS) -n 1 .venv/bin/clang-tidy --quiet -p build/sanitized

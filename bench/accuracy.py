@@ -18,15 +18,15 @@ from pathlib import Path
 from typing import Any
 
 from memplan import Report
-from memplan._settings import Settings
-from memplan._trace_script import trace_script
+from memplan._tracing.script import trace_script
+from memplan._tracing.settings import parse_settings
 
 DATA = Path(__file__).parents[1] / "tests/data"
 SUITES = {"workloads": "peaks.json", "held_out": "held_out_peaks.json"}
 
 
 def predict(suite: str, gpu: str, job: str, truth: dict[str, Any]) -> Report:
-    settings = Settings.parse(gpu, truth.get("cap"), truth.get("allocator", ""), "all", "balanced")
+    settings = parse_settings(gpu, truth.get("cap"), truth.get("allocator", ""))
     return trace_script(Path(__file__).parent / f"jobs/{suite}.py", [job], settings, lambda _: None).report(settings)
 
 

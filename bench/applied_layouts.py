@@ -6,7 +6,6 @@ python bench/applied_layouts.py run FOLDER
 
 from __future__ import annotations
 
-import dataclasses
 import subprocess
 import sys
 from pathlib import Path
@@ -31,15 +30,14 @@ def plan(folder: Path) -> None:
 def train(path: Path, stage: int, budget: int) -> str:
     import memplan
     import torch
-    from memplan._model_config import ConfigJob
-    from memplan._worker.config_model import build_model
+    from memplan._tracing.configs import read_config
+    from memplan._worker.adapters.transformers import build_model
 
     layout = memplan.Layouts.load(path)[0]
     world = layout.dp * layout.shard * layout.tp * layout.pp
     join(world, stage * world // layout.pp)
     torch.cuda.set_per_process_memory_fraction((budget << 30) / torch.cuda.mem_get_info()[1])
-    job = ConfigJob.read(CONFIG, None, None, "adamw", 1, None, False, None, False)
-    sharded = layout.apply(build_model(dataclasses.asdict(job), LENGTH, "meta"))
+    sharded = layout.apply(build_model(read_config(CONFIG), LENGTH, "meta"))
     optimizer = torch.optim.AdamW(sharded.parameter_groups())
     tokens = torch.ones(sharded.rows, LENGTH, dtype=torch.long)
     for _ in range(3):

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 import memplan
-from memplan._model_config import ConfigJob
-from memplan._settings import Settings
+from memplan._tracing.configs import read_config, trace_config
+from memplan._tracing.settings import parse_settings
 from transformers import CONFIG_MAPPING
 from transformers.models.auto import modeling_auto
 
@@ -45,8 +45,7 @@ def attempt(kind: str, file: Path) -> str:
     for config, dtype in ((cut_down(default), "bf16"), (default, "fp32")):
         file.write_text(json.dumps(config))
         try:
-            job = ConfigJob.read(str(file), dtype, None, "adamw", 1, None, False, None, False)
-            job.trace(Settings.parse("h100", None, "", 2, "balanced"), 2, 128)
+            trace_config(read_config(str(file), dtype=dtype), parse_settings("h100", None, "", 2), 2, 128)
             return "runs"
         except memplan.MemplanError as error:
             problem = str(error).splitlines()[0]

@@ -13,9 +13,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import torch  # noqa: F401  (loads the libraries that _tracer links to)
-from memplan import _tracer
-from memplan._gpus import find_gpu
-from memplan._worker.torch_internals import meta_kernels
+from memplan._gpus.catalog import find_gpu
+from memplan._native import _tracer
+from memplan._worker.device import meta_kernels
 
 TENSOR = re.compile(r"\[([\d,]*)\]\{([\d,]*)\}")
 

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import argparse
-import dataclasses
-import functools
 import random
 import statistics
 from pathlib import Path
 
-from memplan import _core
-from memplan._model_config import ConfigJob
+from memplan._formats.job import UnsplitModel
+from memplan._native import _core
 from memplan._parallel.request import Request
-from memplan._parallel.search import Search, _factorings
+from memplan._parallel.search import Search, factorings
 from memplan._parallel.text import describe
-from memplan._settings import Settings
-from memplan._world import World
+from memplan._tracing.configs import read_config, tracer_for
+from memplan._tracing.settings import parse_settings
+from memplan._tracing.world import World
+from msgspec.structs import replace
 
 LLAMA = str(Path(__file__).with_name("configs") / "llama_8b.json")
 SHAPES = {
@@ -28,21 +28,21 @@ SHAPES = {
 def compare(draw: random.Random, layouts: int) -> list[float]:
     shape, mixed = draw.choice(list(SHAPES)), draw.choice([None, None, "bfloat16"])
     lora, length = draw.choice([None, None, None, 16]), draw.choice([512, 2048, 8192])
-    job = ConfigJob.read(LLAMA, mixed and "fp32", mixed, "adamw", 1, None, False, lora, False)
-    job = dataclasses.replace(job, config=job.config | SHAPES[shape])
-    settings = Settings.parse("h100", draw.choice(["12GiB", "24GiB", "70GiB"]), None, 1, "balanced")
+    model = read_config(LLAMA, dtype=mixed and "fp32", mixed_precision=mixed, lora=lora)
+    model = replace(model, config=model.config | SHAPES[shape])
+    settings = parse_settings("h100", draw.choice(["12GiB", "24GiB", "70GiB"]), None, 1)
     request = Request.parse(settings, World.parse(8, 8, None, 0), draw.choice([8, 64]), {}, (None, None), mixed)
-    run = functools.partial(job.run, settings, config=dataclasses.asdict(job), length=length, optimizer="adamw")
-    search, ratios = Search(run, request, print), []
+    unsplit = UnsplitModel(config=model, length=length, optimizer="adamw")
+    search, ratios = Search(tracer_for(model, settings), unsplit, request, print), []
     print(f"{shape}, {length} tokens, mixed {mixed}, LoRA {lora}")
-    fitting = [found for degrees in _factorings(8) if isinstance(found := search._model(degrees), dict)]
+    fitting = [found for degrees in factorings(8) if not isinstance(found := search.model(degrees), str)]
     for layout in draw.sample(fitting, min(layouts, len(fitting))):
-        stage = draw.randrange(layout["pp"])
-        unlimited = _core.Scenario(layout["allocator"], 1 << 58, 0, 0, None)
+        stage = draw.randrange(layout.pp)
+        unlimited = _core.Scenario(layout.allocator, 1 << 58, 0, 0, None)
         peaks = _core.replay(search.trace_stage(layout, stage).trace, unlimited)
-        ratios.append(layout["stages"][stage]["peak_reserved"] / peaks["reserved"])
+        ratios.append(layout.stages[stage].peak_reserved / peaks["reserved"])
         print(f"  {ratios[-1]:.2f}, {peaks['allocated'] / peaks['reserved']:.0%} allocated:", end=" ")
-        print(f"stage {stage} of {describe(layout)}; x {layout['accumulation']}", flush=True)
+        print(f"stage {stage} of {describe(layout)}; x {layout.accumulation}", flush=True)
     return ratios
 
 

@@ -7,8 +7,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from memplan._model_config import ConfigJob
-from memplan._settings import Settings
+from memplan._tracing.configs import read_config, trace_config
+from memplan._tracing.settings import parse_settings
 from playwright.sync_api import sync_playwright
 
 AFTER_A_FRAME = "requestAnimationFrame(() => setTimeout(done))"
@@ -19,12 +19,8 @@ ACTIONS = {
 
 if __name__ == "__main__":
     config = str(Path(__file__).with_name("configs") / "llama_70b.json")
-    settings = Settings.parse("h100", None, "", 40, "balanced")
-    report = (
-        ConfigJob.read(config, None, None, "adamw", 1, None, True, None, False)
-        .trace(settings, 1, 1024)
-        .report(settings)
-    )
+    settings = parse_settings("h100", None, "", 40)
+    report = trace_config(read_config(config, checkpointing=True), settings, 1, 1024).report(settings)
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
         report.save_html(file := Path(folder, "page.html"))
         page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()

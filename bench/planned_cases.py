@@ -41,8 +41,8 @@ def plan(folder: Path) -> None:
 
 
 def run_one(plan: Path | None, arguments: list[str]) -> dict[str, Any]:
-    from memplan._run import run_planned
-    from memplan._run_script import run_as_main
+    from memplan._base.scripts import run_as_main
+    from memplan._executor.startup import run_planned
 
     with contextlib.redirect_stdout(io.StringIO()) as output:
         run_planned(plan, [SCRIPT, *arguments]) if plan else run_as_main([SCRIPT, *arguments])

@@ -66,7 +66,7 @@ def job_of(path: Path) -> str:
 def run_one(path: Path, started: Barrier, turn: Lock, timed: Barrier) -> dict[str, Any]:
     sys.path.insert(0, str(SCRIPT.parent))
     import turns
-    from memplan._run import run_planned
+    from memplan._executor.startup import run_planned
 
     barriers = [timed, started]
 

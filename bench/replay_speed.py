@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import Any
 
 import python_allocator
-from memplan import _core
-from memplan._snapshots.reading import to_trace
+from memplan._native import _core
+from memplan._reports.snapshots.reading import to_trace
 
 DATA = Path(__file__).parents[1] / "tests/data"
 UNLIMITED = _core.Scenario("", 1 << 50, 0, 0, None)

@@ -90,12 +90,12 @@ def record_all(file: Path) -> None:
 
 
 def predict(row: dict[str, Any]) -> Any:
-    from memplan._settings import Settings
-    from memplan._trace_ranks import trace_ranks
-    from memplan._world import World
+    from memplan._tracing.ranks import trace_ranks
+    from memplan._tracing.settings import parse_settings
+    from memplan._tracing.world import World
 
     settings, world = (
-        Settings.parse(row["device"], None, "", "all", "balanced"),
+        parse_settings(row["device"], None, ""),
         World.parse(row["world_size"], 1, 0, 0),
     )
     return trace_ranks(JOBS / "sharded.py", [row["job"], "--fake"], settings, world, [row["rank"]], print)

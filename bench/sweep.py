@@ -16,21 +16,21 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from memplan._probe import Probe, Unmeasurable
-from memplan._settings import Settings
-from memplan._trace_script import trace_script
+from memplan._tracing.probe import Probe, Unmeasurable
+from memplan._tracing.script import trace_script
+from memplan._tracing.settings import parse_settings
 
 # The programs make their operands with these.
 _SCAFFOLDING = ("aten::empty", "aten::zero_", "aten::fill_", "aten::uniform_")
 
 
 def draw(path: Path, families: list[str], first_seed: int) -> None:
-    settings = Settings.parse("h100", None, "", "all", "balanced")
+    settings = parse_settings("h100", None, "")
     script = Path(__file__).with_name("sweep_script.py")
 
     def calls_of(request: str) -> list[str]:
         family, count = request.split("=")
-        calls = trace_script(script, [family, str(first_seed), count], settings, print).unmeasured
+        calls = trace_script(script, [family, str(first_seed), count], settings, print).findings.unmeasured
         return [call for call in calls if not call.startswith(_SCAFFOLDING)]
 
     with ThreadPoolExecutor(2) as pool:

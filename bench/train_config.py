@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import argparse
-import dataclasses
 import itertools
 
 import torch
-from memplan._model_config import ConfigJob
-from memplan._sizes import parse_size
-from memplan._worker.config_training import train
+from memplan._base.sizes import parse_size
+from memplan._tracing.configs import read_config
+from memplan._worker.programs.config_training import train
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
@@ -21,6 +20,6 @@ if __name__ == "__main__":
     options = parser.parse_args()
     total = torch.cuda.get_device_properties(0).total_memory
     torch.cuda.set_per_process_memory_fraction(parse_size(options.budget, total) / total)
-    job = ConfigJob.read(options.config, None, None, "adamw", 1, None, False, options.lora, False)
-    for _ in itertools.islice(train(dataclasses.asdict(job), options.batch, options.length), 3):
+    model = read_config(options.config, lora=options.lora)
+    for _ in itertools.islice(train(model, options.batch, options.length), 3):
         print(torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved())

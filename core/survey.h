@@ -14,7 +14,7 @@ struct SurveyValue {
   std::int64_t allocation = -1;  // -1 if holding it costs nothing
   int producer = -1;
   bool saved = false;    // for the backward pass
-  bool escapes = false;  // a later segment saves it too, so it is held whatever happens
+  bool escapes = false;  // a later section saves it too, so it is held whatever happens
   bool overwritten = false;
   std::int64_t unpacked_at = -1;
 };
@@ -29,7 +29,7 @@ struct SurveyOp {
 };
 
 // One pass from the start of a block to the start of the next.
-struct SegmentRun {
+struct SectionRun {
   std::string name;
   std::int64_t begin = 0;
   std::int64_t end = 0;
@@ -37,6 +37,12 @@ struct SegmentRun {
   bool is_last = false;  // of its forward pass
   std::vector<SurveyOp> ops;
   std::vector<SurveyValue> values;
+};
+
+// One time that a parameter's gradient was complete.
+struct SurveyGradient {
+  std::int64_t event = 0;
+  std::int64_t allocation = -1;
 };
 
 struct SurveyParameter {
@@ -47,12 +53,11 @@ struct SurveyParameter {
   std::int64_t elements = 0;
   bool pageable = false;
   std::vector<std::int64_t> state;  // allocations of the optimizer's
-  // Each time that its gradient was complete: the event, and the gradient's allocation.
-  std::vector<std::pair<std::int64_t, std::int64_t>> gradients;
+  std::vector<SurveyGradient> gradients;
 };
 
 struct Survey {
-  std::vector<SegmentRun> runs;  // in order
+  std::vector<SectionRun> runs;  // in order
   std::vector<SurveyParameter> parameters;
   bool updates_separately = false;  // the optimizers can step a few parameters at a time
   bool steady_schedule = false;     // one backward pass a step, and no setting changes after it

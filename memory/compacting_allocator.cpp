@@ -9,7 +9,7 @@ std::optional<Allocator::Handle> CompactingAllocator::allocate(Bytes bytes, Stre
   std::optional<Address> address = place(free_, size);
   if (!address) {
     // Nothing moves unless that makes room.
-    Compaction compaction = plan_compaction();
+    Compaction compaction = choose_moves();
     address = place(compaction.free, size);
     if (!address) return std::nullopt;
     apply(std::move(compaction));
@@ -51,7 +51,7 @@ std::optional<Address> CompactingAllocator::place(FreeRanges& free, Bytes size) 
   return top;
 }
 
-CompactingAllocator::Compaction CompactingAllocator::plan_compaction() const {
+CompactingAllocator::Compaction CompactingAllocator::choose_moves() const {
   std::vector<std::pair<Address, Handle>> live;
   for (Handle handle = 0; handle < blocks_.size(); ++handle) {
     if (blocks_[handle].size > 0) live.emplace_back(blocks_[handle].address, handle);

@@ -35,7 +35,7 @@ class CompactingAllocator final : public Allocator {
 
   // A pinned block never moves.
   void set_pinned(Handle handle, bool pinned) { blocks_[handle].pinned = pinned; }
-  void compact() { apply(plan_compaction()); }
+  void compact() { apply(choose_moves()); }
   // The moves of the latest compaction, to be made in order. Each is returned once.
   std::vector<Move> take_moves() { return std::exchange(moves_, {}); }
 
@@ -53,7 +53,7 @@ class CompactingAllocator final : public Allocator {
   };
 
   std::optional<Address> place(FreeRanges& free, Bytes size);
-  [[nodiscard]] Compaction plan_compaction() const;
+  [[nodiscard]] Compaction choose_moves() const;
   void apply(Compaction compaction);
 
   Bytes capacity_;

@@ -18,12 +18,12 @@ void keep_largest(std::vector<T>& items, auto measure) {
 }  // namespace
 
 Diagnosis diagnose(const Trace& trace, const Placement& placement, std::size_t event) {
-  Layout layout = layout_at(trace, placement, event);
-  Diagnosis diagnosis{.reserved = layout.reserved, .in_use = layout.in_use, .lines{}, .held_open{}};
+  AddressMap map = address_map_at(trace, placement, event);
+  Diagnosis diagnosis{.reserved = map.reserved, .in_use = map.in_use, .lines{}, .held_open{}};
 
-  std::ranges::stable_sort(layout.live, std::greater{}, &PlacedBlock::size);
+  std::ranges::stable_sort(map.live, std::greater{}, &PlacedBlock::size);
   std::map<std::tuple<TextId, TextId, Phase>, LineTotal> lines;
-  for (const PlacedBlock& block : layout.live) {
+  for (const PlacedBlock& block : map.live) {
     const SiteId id = trace.allocations[block.allocation].site;
     const Site& site = trace.sites[id];
     LineTotal& total =
@@ -35,7 +35,7 @@ Diagnosis diagnose(const Trace& trace, const Placement& placement, std::size_t e
   for (const auto& [line, total] : lines) diagnosis.lines.push_back(total);
   keep_largest(diagnosis.lines, &LineTotal::bytes);
 
-  for (Segment& segment : layout.segments) {
+  for (Segment& segment : map.segments) {
     diagnosis.largest_hole = std::max(diagnosis.largest_hole, segment.largest_hole());
     // Less than this is rounding, which no request could use.
     if (segment.blocks.empty() || segment.free_bytes() <= kMiB) continue;

@@ -3,7 +3,7 @@
 #include <optional>
 #include <vector>
 
-#include "memory/layout.h"
+#include "memory/address_map.h"
 
 namespace memplan {
 

@@ -10,6 +10,8 @@ namespace memplan {
 namespace {
 
 constexpr double kLaunchSeconds = 2e-6;
+// The share of the GPU's peak rate, of arithmetic or of memory, that a well-tuned kernel reaches.
+constexpr double kTunedShare = 0.92;
 
 struct Arithmetic {
   double flops = 0;
@@ -81,7 +83,7 @@ Arithmetic arithmetic(const OpCall& call, const Footprint& footprint) {
   const TensorSpec& right = operand(call, first + 1);
   const bool is_slow =
       is_half(left.dtype) && !(is_aligned(left) && is_aligned(right) && right.size(-1) % 8 == 0);
-  return {2 * count(left) * static_cast<double>(right.size(-1)), is_slow ? 0.2 : 0.92};
+  return {2 * count(left) * static_cast<double>(right.size(-1)), is_slow ? 0.2 : kTunedShare};
 }
 
 double share_of_bandwidth(const OpCall& call, bool is_strided) {
@@ -89,10 +91,16 @@ double share_of_bandwidth(const OpCall& call, bool is_strided) {
   if (has(call, "_pool") || has(call, "upsample")) return 0.3;
   if (has(call, "convolution") || has(call, "conv_depthwise")) return 0.5;
   // Those that broadcast, cast or stride do not load whole vectors.
-  return is_strided ? 0.65 : 0.92;
+  return is_strided ? 0.65 : kTunedShare;
 }
 
 }  // namespace
+
+OpTime roofline(double flops, double traffic_bytes, const GpuProfile& gpu) {
+  const double at_peak =
+      std::max(flops / (gpu.half_tflops * 1e12), traffic_bytes / (gpu.memory_gb_per_second * 1e9));
+  return {flops, kLaunchSeconds + at_peak / kTunedShare};
+}
 
 OpTime roofline(const OpCall& call, const Footprint& footprint, const GpuProfile& gpu) {
   if (call.op.starts_with("aten::empty")) return {};

@@ -14,4 +14,8 @@ struct OpTime {
 // profile's rate that such kernels reach in training.
 OpTime roofline(const OpCall& call, const Footprint& footprint, const GpuProfile& gpu);
 
+// The same for a kernel outside ATen, of which only its arithmetic and its traffic are known. It is
+// taken to run on 16-bit tensor cores, as well tuned as the libraries' products are.
+OpTime roofline(double flops, double traffic_bytes, const GpuProfile& gpu);
+
 }  // namespace memplan

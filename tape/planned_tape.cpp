@@ -6,7 +6,7 @@
 
 namespace memplan::tape {
 
-// Of one run of a segment. They come back when the backward pass reaches the run after it.
+// Of one run of a section. They come back when the backward pass reaches the run after it.
 class PlannedTape::Offloads {
  public:
   explicit Offloads(const Offloads* earlier) {
@@ -38,7 +38,7 @@ PlannedTape::PlannedTape(c10::Device device, std::unordered_set<StorageId> persi
       send_(std::move(send)),
       streams_{current_stream(device)} {}
 
-void PlannedTape::begin_segment(const std::string& name) {
+void PlannedTape::begin_section(const std::string& name) {
   static const Decisions kKeepAll;
   const auto found = plan_->find(name);
   decisions_ = found == plan_->end() ? &kKeepAll : &found->second;
@@ -48,8 +48,8 @@ void PlannedTape::begin_segment(const std::string& name) {
   offloads_ = std::make_shared<Offloads>(offloads_.get());
 }
 
-// A segment's offloads are copied while the next one runs, and their memory is freed at its end.
-void PlannedTape::end_segment(bool is_last) {
+// A section's offloads are copied while the next one runs, and their memory is freed at its end.
+void PlannedTape::end_section(bool is_last) {
   release_what_left();
   for (const std::weak_ptr<Held>& each : offloads_->own) {
     const std::shared_ptr<Held> held = each.lock();

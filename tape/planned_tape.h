@@ -7,7 +7,7 @@
 
 namespace memplan::tape {
 
-// For one segment.
+// For one section.
 struct Decisions {
   std::unordered_set<std::string> recompute;
   std::unordered_set<std::string> offload;
@@ -17,7 +17,7 @@ struct Decisions {
 // gradients.
 class PlannedTape final : public Tape {
  public:
-  using Plan = std::unordered_map<std::string, Decisions>;  // by segment
+  using Plan = std::unordered_map<std::string, Decisions>;  // by section
 
   PlannedTape(c10::Device device, std::unordered_set<StorageId> persistent,
               std::shared_ptr<const Plan> plan, Send send);
@@ -30,8 +30,8 @@ class PlannedTape final : public Tape {
     std::weak_ptr<Held> held;
   };
 
-  void begin_segment(const std::string& name) override;
-  void end_segment(bool is_last) override;
+  void begin_section(const std::string& name) override;
+  void end_section(bool is_last) override;
   [[nodiscard]] bool follows(const std::string& key) const override;
   void run(const Call& call) override;
   void before_write(const at::Tensor& tensor) override;

@@ -52,11 +52,11 @@ SurveyTape::SurveyTape(c10::Device device, std::unordered_set<StorageId> persist
                        std::shared_ptr<Runs> runs)
     : Tape(device, std::move(persistent)), runs_(std::move(runs)) {}
 
-void SurveyTape::begin_segment(const std::string& name) {
+void SurveyTape::begin_section(const std::string& name) {
   runs_->push_back({.name = name, .begin = next_event(), .ops{}, .values{}});
 }
 
-void SurveyTape::end_segment(bool is_last) {
+void SurveyTape::end_section(bool is_last) {
   runs_->back().end = next_event();
   runs_->back().is_last = is_last;
   if (is_last) dropped_.clear();
@@ -100,7 +100,7 @@ std::shared_ptr<SurveyTape::Dropped> SurveyTape::drop(const at::Tensor& tensor,
 
 Saved SurveyTape::save(const std::shared_ptr<Kept>& kept, const std::string& key) {
   const auto reach = [runs = runs_, index = runs_->size() - 1]() -> Runs& {
-    if (SegmentRun& run = (*runs)[index]; run.backward_begin < 0) run.backward_begin = next_event();
+    if (SectionRun& run = (*runs)[index]; run.backward_begin < 0) run.backward_begin = next_event();
     return *runs;
   };
   if (auto dropped = drop(kept->get(), key)) {

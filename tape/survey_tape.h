@@ -5,10 +5,10 @@
 
 namespace memplan::tape {
 
-// Under the tracer: notes each segment's graph for the planner, and drops what autograd saves.
+// Under the tracer: notes each section's graph for the planner, and drops what autograd saves.
 class SurveyTape final : public Tape {
  public:
-  using Runs = std::vector<SegmentRun>;
+  using Runs = std::vector<SectionRun>;
 
   SurveyTape(c10::Device device, std::unordered_set<StorageId> persistent,
              std::shared_ptr<Runs> runs);
@@ -16,8 +16,8 @@ class SurveyTape final : public Tape {
  private:
   struct Dropped;
 
-  void begin_segment(const std::string& name) override;
-  void end_segment(bool is_last) override;
+  void begin_section(const std::string& name) override;
+  void end_section(bool is_last) override;
   [[nodiscard]] bool follows(const std::string& /*key*/) const override { return true; }
   void run(const Call& call) override;
   Saved save(const std::shared_ptr<Kept>& kept, const std::string& key) override;

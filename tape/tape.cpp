@@ -28,26 +28,26 @@ Tape::Tape(c10::Device device, std::unordered_set<StorageId> persistent)
           kKey, c10::KernelFunction::makeFromBoxedFunction<&Tape::intercept>(), "memplan"));
 }
 
-void Tape::start(const std::string& segment) {
-  begin_segment(segment);
+void Tape::start(const std::string& section) {
+  begin_section(section);
   outer_ = std::exchange(current, this);
   c10::impl::tls_set_dispatch_key_included(kKey, true);
 }
 
-void Tape::next_segment(const std::string& segment) {
-  forget_segment();
-  end_segment(false);
-  begin_segment(segment);
+void Tape::next_section(const std::string& section) {
+  forget_section();
+  end_section(false);
+  begin_section(section);
 }
 
 void Tape::stop() {
   current = outer_;
   c10::impl::tls_set_dispatch_key_included(kKey, current != nullptr);
-  forget_segment();
-  end_segment(true);
+  forget_section();
+  end_section(true);
 }
 
-void Tape::forget_segment() {
+void Tape::forget_section() {
   values_.clear();
   counts_.clear();
 }

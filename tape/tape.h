@@ -48,8 +48,8 @@ struct Saved {
   std::function<at::Tensor()> unpack;
 };
 
-// Follows a forward pass op by op, and names each op and each tensor's contents within its segment.
-// The keys are those of a plan's segments: see docs/formats.md.
+// Follows a forward pass op by op, and names each op and each tensor's contents within its section.
+// The keys are those of a plan's sections: see docs/formats.md.
 class Tape {
  public:
   // `persistent` has the storages of parameters and buffers.
@@ -59,14 +59,14 @@ class Tape {
   virtual ~Tape() = default;
 
   // It follows the calling thread from start() to stop().
-  void start(const std::string& segment);
-  void next_segment(const std::string& segment);
+  void start(const std::string& section);
+  void next_section(const std::string& section);
   void stop();
   std::shared_ptr<Saved> pack(const at::Tensor& tensor);
 
  protected:
-  virtual void begin_segment(const std::string& name) = 0;
-  virtual void end_segment(bool is_last) = 0;
+  virtual void begin_section(const std::string& name) = 0;
+  virtual void end_section(bool is_last) = 0;
   [[nodiscard]] virtual bool follows(const std::string& key) const = 0;
   virtual void run(const Call& call) = 0;
   virtual void before_write(const at::Tensor& /*tensor*/) {}
@@ -91,7 +91,7 @@ class Tape {
   void distrust(c10::ArrayRef<c10::IValue> arguments);
   void settle_saves();
   std::string next_key(std::string_view name);
-  void forget_segment();
+  void forget_section();
 
   c10::Device device_;
   std::unordered_set<StorageId> persistent_;

@@ -23,6 +23,7 @@ void Recorder::restart(std::string gpu, TorchVersion torch) {
   fresh.sites = std::move(trace_.sites);
   trace_ = std::move(fresh);
   assumptions_.clear();
+  last_refusal_.clear();
   ++trace_number_;
 }
 
@@ -113,6 +114,16 @@ void Recorder::assume_of(const std::string& statement, const std::string& subjec
   std::string& subjects = assumptions_[statement];
   if ((subjects + ',').find(' ' + subject + ',') != std::string::npos) return;
   subjects += (subjects.empty() ? ": " : ", ") + subject;
+}
+
+void Recorder::note_refusal(const std::string& cause_and_remedy) {
+  const std::scoped_lock lock(mutex_);
+  last_refusal_ = cause_and_remedy;
+}
+
+std::string Recorder::last_refusal() {
+  const std::scoped_lock lock(mutex_);
+  return last_refusal_;
 }
 
 Trace Recorder::snapshot() {

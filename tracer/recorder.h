@@ -39,6 +39,11 @@ class Recorder {
   // Names `subject` in a list that follows `statement`.
   void assume_of(const std::string& statement, const std::string& subject);
 
+  // Keeps the cause of the latest refusal. The exception that carries it may be caught or wrapped.
+  void note_refusal(const std::string& cause_and_remedy);
+  // Empty if nothing has been refused.
+  std::string last_refusal();
+
   Trace snapshot();
 
   template <class Read>
@@ -55,6 +60,7 @@ class Recorder {
   std::uint32_t trace_number_ = 0;
   Tables tables_{trace_};
   std::map<std::string, std::string> assumptions_;  // statement, and what follows it
+  std::string last_refusal_;
 };
 
 // Never destroyed, because tensors may be freed while the process exits.

@@ -129,8 +129,8 @@ void check_devices(const OpTraits& op, Arguments arguments) {
 
 }  // namespace
 
-struct TracedOp::Plan {
-  Plan(const OpTraits& op, const OpCall& call, OpCost cost)
+struct TracedOp::Memo {
+  Memo(const OpTraits& op, const OpCall& call, OpCost cost)
       : steady(std::move(cost.steady)),
         provenance(cost.provenance),
         time(roofline(call, steady.footprint, session().target.gpu)) {
@@ -161,15 +161,15 @@ const OpTraits& TracedOp::traits() {
   return *traits_;
 }
 
-std::shared_ptr<TracedOp::Plan> TracedOp::plan_for(Arguments arguments) {
+std::shared_ptr<TracedOp::Memo> TracedOp::memo_for(Arguments arguments) {
   const OpTraits& op = traits();
   std::string key;
   key.reserve(256);
   op.append_key(arguments, key);
   {
     const std::scoped_lock lock(mutex_);
-    if (std::exchange(session_, session().number) != session().number) plans_.clear();
-    if (const auto found = plans_.find(key); found != plans_.end()) return found->second;
+    if (std::exchange(session_, session().number) != session().number) memos_.clear();
+    if (const auto found = memos_.find(key); found != memos_.end()) return found->second;
   }
   // Unlocked, since a shape function or the lookup may need Python's lock.
   check_devices(op, arguments);
@@ -181,20 +181,20 @@ std::shared_ptr<TracedOp::Plan> TracedOp::plan_for(Arguments arguments) {
     cost =
         model_cost(call, session().target, [&] { return infer_results(op, arguments); }, op.kind());
   }
-  auto plan = std::make_shared<Plan>(op, call, std::move(*cost));
+  auto memo = std::make_shared<Memo>(op, call, std::move(*cost));
   const std::scoped_lock lock(mutex_);
-  return plans_.try_emplace(std::move(key), std::move(plan)).first->second;
+  return memos_.try_emplace(std::move(key), std::move(memo)).first->second;
 }
 
-c10::Stack TracedOp::run(Plan& plan, Arguments arguments) {
-  const Script& script = plan.first && !plan.has_run.exchange(true) ? *plan.first : plan.steady;
+c10::Stack TracedOp::run(Memo& memo, Arguments arguments) {
+  const Script& script = memo.first && !memo.has_run.exchange(true) ? *memo.first : memo.steady;
   c10::SmallVector<Recorder::Ticket, 8> operands;
   for (const c10::IValue& argument : arguments) {
     for_each_torch_tensor(argument, [&](const at::Tensor& tensor) {
       if (const Block* block = find_block(tensor)) operands.push_back(block->ticket);
     });
   }
-  recorder().add_op(current_site(), plan.provenance, plan.time, {operands.data(), operands.size()});
+  recorder().add_op(current_site(), memo.provenance, memo.time, {operands.data(), operands.size()});
   Storages storages = run_steps(script);
   const std::function<at::Tensor(const TensorSpec&)> make_tensor = [&](const TensorSpec& spec) {
     return make_result(spec, arguments, storages);
@@ -213,15 +213,15 @@ c10::Stack TracedOp::run(Plan& plan, Arguments arguments) {
 
 c10::Stack TracedOp::allocate(Arguments arguments) {
   enter_op(traits().text);
-  return run(*plan_for(arguments), arguments);
+  return run(*memo_for(arguments), arguments);
 }
 
 c10::Stack TracedOp::allocate(Arguments arguments, const Value::List& results) {
   const OpTraits& op = traits();
   enter_op(op.text);
   const OpCall call = op.describe(arguments);
-  Plan plan(op, call, model_cost(call, session().target, [&] { return results; }));
-  return run(plan, arguments);
+  Memo memo(op, call, model_cost(call, session().target, [&] { return results; }));
+  return run(memo, arguments);
 }
 
 void TracedOp::operator()(c10::Stack& stack) {

@@ -28,17 +28,17 @@ class TracedOp {
   const OpTraits& traits();
 
  private:
-  struct Plan;
+  struct Memo;
 
-  std::shared_ptr<Plan> plan_for(Arguments arguments);
-  c10::Stack run(Plan& plan, Arguments arguments);
+  std::shared_ptr<Memo> memo_for(Arguments arguments);
+  c10::Stack run(Memo& memo, Arguments arguments);
 
   c10::OperatorHandle handle_;
   std::once_flag traits_made_;
   std::unique_ptr<OpTraits> traits_;
   std::mutex mutex_;
   std::uint32_t session_ = 0;
-  std::unordered_map<std::string, std::shared_ptr<Plan>> plans_;
+  std::unordered_map<std::string, std::shared_ptr<Memo>> memos_;
 };
 
 }  // namespace memplan::tracer

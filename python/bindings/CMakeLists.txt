@@ -4,7 +4,7 @@ function(memplan_module name)
   pybind11_add_module(${name} NO_EXTRAS ${ARGN} errors.cpp)
   # `import torch` loads LibTorch first, so the module needs no search path for it.
   set_target_properties(${name} PROPERTIES SKIP_BUILD_RPATH ON)
-  install(TARGETS ${name} LIBRARY DESTINATION memplan COMPONENT python)
+  install(TARGETS ${name} LIBRARY DESTINATION memplan/_native COMPONENT python)
 endfunction()
 
 memplan_module(_core core_module.cpp allocator.cpp chronicle.cpp layouts.cpp ops.cpp placement.cpp planner.cpp prediction.cpp snapshot_reader.cpp stacks.cpp trace.cpp)

@@ -1,49 +1,104 @@
-#include "planner/layouts.h"
+#include "planner/parallel/layouts.h"
 
 #include "planner/estimates.h"
-#include "python/bindings/rows.h"
+#include "python/bindings/records.h"
 
 namespace memplan::bindings {
+
+template <>
+struct Fields<planner::Degrees> {
+  static void visit(auto& degrees, const auto& field) {
+    field("dp", degrees.dp);
+    field("shard", degrees.shard);
+    field("tp", degrees.tp);
+    field("pp", degrees.pp);
+  }
+};
+
+template <>
+struct Fields<planner::Part> {
+  static void visit(auto& part, const auto& field) {
+    field("weights", part.weights);
+    field("gradients", part.gradients);
+    field("saved", part.saved);
+    field("temporary", part.temporary);
+    field("forward_seconds", part.forward_seconds);
+    field("backward_seconds", part.backward_seconds);
+    field("forward_reductions", part.forward_reductions);
+    field("backward_reductions", part.backward_reductions);
+    field("light_saving", part.light_saving);
+    field("light_seconds", part.light_seconds);
+  }
+};
+
+template <>
+struct Fields<planner::Variant> {
+  static void visit(auto& variant, const auto& field) {
+    field("tp", variant.tp);
+    field("rows", variant.rows);
+    field("hidden", variant.hidden);
+    field("embedding", variant.embedding);
+    field("layers", variant.layers);
+    field("head", variant.head);
+    field("tied", variant.tied);
+  }
+};
+
+template <>
+struct Fields<planner::OptimizerCost> {
+  static void visit(auto& cost, const auto& field) {
+    field("state", cost.state);
+    field("temporary", cost.temporary);
+    field("seconds", cost.seconds);
+    field("host_seconds", cost.host_seconds);
+  }
+};
+
+template <>
+struct Fields<planner::Cluster> {
+  static void visit(auto& cluster, const auto& field) {
+    field("node_size", cluster.node_size);
+    field("node_rate", cluster.node_rate);
+    field("network_rate", cluster.network_rate);
+    field("host_rate", cluster.host_rate);
+  }
+};
+
+template <>
+struct Fields<planner::Workload> {
+  static void visit(auto& workload, const auto& field) {
+    field("variants", workload.variants);
+    field("optimizer", workload.optimizer);
+    field("cluster", workload.cluster);
+    field("batch", workload.batch);
+    field("is_portable", workload.is_portable);
+  }
+};
+
+template <>
+struct Fields<planner::Estimate> {
+  static void visit(auto& estimate, const auto& field) {
+    field("parameter_bytes", estimate.parameter_bytes);
+    field("saved_bytes", estimate.saved_bytes);
+    field("temporary_bytes", estimate.temporary_bytes);
+    field("workspace_bytes", estimate.workspace_bytes);
+    field("flops", estimate.flops);
+    field("kernels", estimate.kernels);
+    field("seconds", estimate.seconds);
+    field("forward_seconds", estimate.forward_seconds);
+  }
+};
+
 namespace {
 
 using namespace py::literals;
 using namespace planner;
 
-Part read_part(const py::handle& row) {
-  Part p;
-  unpack(row, p.weights, p.gradients, p.saved, p.temporary, p.forward_seconds, p.backward_seconds,
-         p.forward_reductions, p.backward_reductions, p.light_saving, p.light_seconds);
-  return p;
-}
-
-Workload read_workload(const py::list& variants, const py::tuple& optimizer,
-                       const py::tuple& cluster, std::int64_t batch, bool is_portable) {
-  Workload w{
-      .variants = {}, .optimizer = {}, .cluster = {}, .batch = batch, .is_portable = is_portable};
-  unpack(optimizer, w.optimizer.state, w.optimizer.temporary, w.optimizer.seconds,
-         w.optimizer.host_seconds);
-  unpack(cluster, w.cluster.node_size, w.cluster.node_rate, w.cluster.network_rate,
-         w.cluster.host_rate);
-  for (const py::handle row : variants) {
-    Variant& variant = w.variants.emplace_back();
-    py::object embedding;
-    py::object head;
-    py::list layers;
-    unpack(row, variant.tp, variant.rows, variant.hidden, embedding, layers, head, variant.tied);
-    variant.embedding = read_part(embedding);
-    variant.head = read_part(head);
-    for (const py::handle layer : layers) variant.layers.push_back(read_part(layer));
-  }
-  return w;
-}
-
-py::object describe_best(const Workload& workload, const std::array<std::int64_t, 4>& degrees,
-                         double limit) {
-  const auto layout =
-      best_layout(workload, {degrees[0], degrees[1], degrees[2], degrees[3]}, limit);
+py::object describe_best(const Workload& workload, const py::object& degrees, double limit) {
+  const auto layout = best_layout(workload, from_attributes<Degrees>(degrees), limit);
   if (!layout) return py::none();
   py::list stages;
-  for (const StagePlan& s : layout->stages) {
+  for (const StageChoice& s : layout->stages) {
     stages.append(py::dict("layers"_a = s.end - s.first, "recomputed"_a = s.recomputed,
                            "offloaded"_a = s.offloaded, "lightened"_a = s.lightened,
                            "peak_reserved"_a = py::int_(py::float_(s.peak)),
@@ -55,30 +110,33 @@ py::object describe_best(const Workload& workload, const std::array<std::int64_t
                   "seconds_per_step"_a = layout->seconds);
 }
 
-auto row_of(const Estimate& e) {
-  return std::tuple(e.parameter_bytes, e.saved_bytes, e.temporary_bytes, e.workspace_bytes, e.flops,
-                    e.kernels, e.seconds, e.forward_seconds);
+py::dict describe_estimates(const Trace& trace, std::optional<std::size_t> step) {
+  const Estimates all = estimate(trace, step);
+  py::dict modules;
+  for (const auto& [name, each] : all.modules) modules[py::str(name)] = to_builtins(each);
+  return py::dict("modules"_a = modules, "update"_a = to_builtins(all.update),
+                  "parameter_order"_a = all.parameter_order);
 }
 
-py::tuple describe_estimates(const Trace& trace, std::optional<std::size_t> step) {
-  const Estimates all = estimate(trace, step);
+// Apart from the rest, since a step has many thousands of ops and few callers want them.
+py::list describe_op_estimates(const Trace& trace, std::optional<std::size_t> step) {
   py::list ops;
-  py::list modules;
-  for (const auto& [site, each] : all.ops) ops.append(py::make_tuple(site, row_of(each)));
-  for (const auto& [name, each] : all.modules) modules.append(py::make_tuple(name, row_of(each)));
-  return py::make_tuple(ops, modules, row_of(all.update), all.parameter_order);
+  for (const auto& [site, each] : estimate(trace, step).ops)
+    ops.append(py::make_tuple(site, to_builtins(each)));
+  return ops;
 }
 
 }  // namespace
 
 void bind_layouts(py::module_& module) {
   py::class_<Workload>(module, "Workload")
-      .def(py::init(&read_workload))
+      .def(py::init(&from_attributes<Workload>))
       .def("best_layout", describe_best);
-  module.def("uses_fsdp", [](std::int64_t dp, std::int64_t shard, std::int64_t pp, bool offloads) {
-    return uses_fsdp({.dp = dp, .shard = shard, .pp = pp}, offloads);
+  module.def("uses_fsdp", [](const py::object& degrees, bool offloads_state) {
+    return uses_fsdp(from_attributes<Degrees>(degrees), offloads_state);
   });
   module.def("estimate", describe_estimates);
+  module.def("estimate_ops", describe_op_estimates);
 }
 
 }  // namespace memplan::bindings

@@ -7,7 +7,7 @@ namespace memplan::bindings {
 void bind_ops(py::module_& module) {
   module.def("known_gpus", [] {
     py::list gpus;
-    for (const GpuProfile& gpu : known_gpus()) gpus.append(fields_of(gpu));
+    for (const GpuProfile& gpu : known_gpus()) gpus.append(to_builtins(gpu));
     return gpus;
   });
   // The index of the profile that `name` means.

@@ -112,7 +112,7 @@ void bind_placement(py::module_& module) {
     return history_until(trace, placement, std::min(end, trace.events.size()));
   });
   module.def("segments_at", [](const Trace& trace, const Placement& placement, std::size_t event) {
-    return describe_segments(trace, layout_at(trace, placement, event).segments);
+    return describe_segments(trace, address_map_at(trace, placement, event).segments);
   });
 }
 

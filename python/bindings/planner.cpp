@@ -1,6 +1,6 @@
-#include "planner/search.h"
+#include "planner/single_gpu/search.h"
 #include "python/bindings/profile.h"
-#include "python/bindings/rows.h"
+#include "python/bindings/survey.h"
 
 namespace memplan::bindings {
 namespace {
@@ -10,37 +10,12 @@ using namespace planner;
 
 constexpr std::array kUpdaters{"gpu", "cpu", "cpu_overlapped"};
 
-Survey read_survey(const py::dict& source) {
-  Survey survey;
-  py::list ops;
-  py::list values;
-  for (const py::handle row : source["runs"]) {
-    SegmentRun& run = survey.runs.emplace_back();
-    unpack(row, run.name, run.begin, run.end, run.backward_begin, run.is_last, ops, values);
-    for (const py::handle each : ops) {
-      SurveyOp& op = run.ops.emplace_back();
-      unpack(each, op.key, op.inputs, op.target, op.recomputable, op.first_kernel, op.end_kernel);
-    }
-    for (const py::handle each : values) {
-      SurveyValue& v = run.values.emplace_back();
-      unpack(each, v.key, v.allocation, v.producer, v.saved, v.escapes, v.overwritten,
-             v.unpacked_at);
-    }
-  }
-  for (const py::handle row : source["parameters"]) {
-    SurveyParameter& p = survey.parameters.emplace_back();
-    unpack(row, p.name, p.model, p.allocation, p.bytes, p.elements, p.pageable, p.state,
-           p.gradients);
-  }
-  unpack(source["optimizers"], survey.updates_separately, survey.steady_schedule, survey.can_fuse,
-         survey.is_fused);
-  return survey;
-}
-
 class Planner {
  public:
-  Planner(const Trace& trace, const py::dict& survey, const py::object& gpu, bool exact)
-      : survey_(read_survey(survey)), gpu_(to_profile(gpu)), search_(trace, survey_, gpu_, exact) {}
+  Planner(const Trace& trace, const py::object& survey, const py::object& gpu, bool exact)
+      : survey_(from_attributes<Survey>(survey)),
+        gpu_(to_profile(gpu)),
+        search_(trace, survey_, gpu_, exact) {}
 
   py::object fastest(Bytes budget, Bytes host_budget, int effort) const {
     const auto solution = search_.fastest(budget, host_budget, effort);
@@ -52,9 +27,9 @@ class Planner {
 
  private:
   py::dict describe(const Solution& solution) const {
-    py::list segments;
-    for (const auto& [name, o] : solution.segments) {
-      segments.append(py::dict(
+    py::list sections;
+    for (const auto& [name, o] : solution.sections) {
+      sections.append(py::dict(
           "module"_a = name, "recompute"_a = o.recompute, "offload"_a = o.offload,
           "recomputed_bytes"_a = o.recomputed_bytes, "offloaded_bytes"_a = o.offloaded_bytes,
           "recompute_seconds"_a = o.recompute_seconds, "stall_seconds"_a = o.stall_seconds));
@@ -64,14 +39,15 @@ class Planner {
       const Chunk& chunk = search_.packing().chunks[i++];
       py::list names;
       for (const std::size_t index : chunk.parameters) names.append(survey_.parameters[index].name);
-      chunks.append(py::dict("parameters"_a = names, "weights"_a = o.weights_on_host,
-                             "gradients"_a = o.gradients_on_host, "state"_a = o.state_on_host,
+      chunks.append(py::dict("parameters"_a = names, "weights_on_host"_a = o.weights_on_host,
+                             "gradients_on_host"_a = o.gradients_on_host,
+                             "state_on_host"_a = o.state_on_host,
                              "update"_a = kUpdaters.at(static_cast<std::size_t>(o.updater)),
                              "weight_bytes"_a = chunk.pageable, "gradient_bytes"_a = chunk.trained,
                              "state_bytes"_a = chunk.state));
     }
     const StateMode mode = solution.mode.value_or(StateMode{});
-    return py::dict("segments"_a = segments, "chunks"_a = chunks,
+    return py::dict("sections"_a = sections, "chunks"_a = chunks,
                     "chunk_bytes"_a = search_.packing().chunk_bytes,
                     "in_backward"_a = mode.in_backward, "slots"_a = mode.slots,
                     "fused"_a = mode.fused && !survey_.is_fused, "peak"_a = solution.peak,
@@ -85,7 +61,7 @@ class Planner {
   Search search_;
 };
 
-using PlainLoad = std::pair<std::array<double, kStages * kLanes>, std::vector<double>>;
+using PlainLoad = std::pair<std::array<double, kPeriods * kLanes>, std::vector<double>>;
 
 // The search alone, for holding it against an exact solver.
 std::optional<Picks> choose(const PlainLoad& fixed,
@@ -103,7 +79,7 @@ std::optional<Picks> choose(const PlainLoad& fixed,
 
 void bind_planner(py::module_& module) {
   py::class_<Planner>(module, "Planner")
-      .def(py::init<const Trace&, const py::dict&, const py::object&, bool>(),
+      .def(py::init<const Trace&, const py::object&, const py::object&, bool>(),
            py::keep_alive<1, 2>())
       .def("fastest", &Planner::fastest, "budget"_a, "host_budget"_a, "effort"_a = 3000)
       .def("leanest", &Planner::leanest)

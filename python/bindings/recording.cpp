@@ -50,6 +50,7 @@ void bind_recording(py::module_& module) {
   module.def("assume_of", [](const std::string& statement, const std::string& subject) {
     recorder().assume_of(statement, subject);
   });
+  module.def("last_refusal", [] { return recorder().last_refusal(); });
   module.def("refuse",
              [](const std::string& cause_and_remedy) { tracer::refuse(cause_and_remedy); });
 }

@@ -1,4 +1,5 @@
 #include "core/errors.h"
+#include "python/bindings/survey.h"
 #include "python/bindings/tensors.h"
 #include "python/bindings/topics.h"
 #include "tape/planned_tape.h"
@@ -97,26 +98,13 @@ py::object unpack_saved(const Saved& saved) {
   return to_python(tensor);
 }
 
-// As planner.cpp reads them.
-py::list rows_of(const RunsHandle& handle) {
-  py::list rows;
-  for (const SegmentRun& run : *handle.runs) {
-    py::list ops;
-    py::list values;
-    for (const SurveyOp& op : run.ops) {
-      ops.append(py::make_tuple(op.key, op.inputs, op.target, op.recomputable, op.first_kernel,
-                                op.end_kernel));
-    }
-    for (const SurveyValue& v : run.values) {
-      values.append(py::make_tuple(v.key, v.allocation, v.producer, v.saved, v.escapes,
-                                   v.overwritten, v.unpacked_at));
-    }
-    if (run.end > 0) {
-      rows.append(py::make_tuple(run.name, run.begin, run.end, run.backward_begin, run.is_last, ops,
-                                 values));
-    }
+// A run that never ended belongs to a forward pass that is still in progress.
+py::list finished_runs(const RunsHandle& handle) {
+  py::list runs;
+  for (const SectionRun& run : *handle.runs) {
+    if (run.end > 0) runs.append(to_builtins(run));
   }
-  return rows;
+  return runs;
 }
 
 }  // namespace
@@ -125,13 +113,13 @@ void bind_tape(py::module_& module) {
   py::class_<Saved, std::shared_ptr<Saved>>(module, "Saved").def("unpack", unpack_saved);
   py::class_<Tape>(module, "Tape")
       .def("start", &Tape::start)
-      .def("next_segment", &Tape::next_segment)
+      .def("next_section", &Tape::next_section)
       .def("stop", &Tape::stop)
       .def("pack", [](Tape& tape, std::uintptr_t cdata) { return tape.pack(tensor_at(cdata)); });
   py::class_<PlanHandle>(module, "Decisions")
-      .def(py::init([](std::map<std::string, std::pair<Keys, Keys>> segments) {
+      .def(py::init([](std::map<std::string, std::pair<Keys, Keys>> sections) {
         auto plan = std::make_shared<PlannedTape::Plan>();
-        for (auto& [name, keys] : segments)
+        for (auto& [name, keys] : sections)
           (*plan)[name] = {std::move(keys.first), std::move(keys.second)};
         return PlanHandle{std::move(plan)};
       }))
@@ -142,9 +130,9 @@ void bind_tape(py::module_& module) {
              return std::make_unique<PlannedTape>(c10::Device(device), storages_of(persistent),
                                                   handle.plan, send_through(std::move(send)));
            });
-  py::class_<RunsHandle>(module, "SegmentRuns")
+  py::class_<RunsHandle>(module, "SectionRuns")
       .def(py::init())
-      .def("rows", rows_of)
+      .def("finished", finished_runs)
       .def("tape",
            [](const RunsHandle& handle, const std::string& device,
               const std::vector<std::uintptr_t>& persistent) -> std::unique_ptr<Tape> {

@@ -10,6 +10,7 @@
 #include "tracer/blas_workspaces.h"
 #include "tracer/custom_ops.h"
 #include "tracer/device_memory.h"
+#include "tracer/foreign_kernel.h"
 #include "tracer/generic_kernels.h"
 #include "tracer/hollow_host.h"
 #include "tracer/known_values.h"
@@ -60,6 +61,23 @@ bool attention_is_usable(int backend, const std::array<std::uintptr_t, 3>& qkv,
                                  mask ? tensor_at(*mask) : at::Tensor(), dropout, causal, grouped));
 }
 
+std::vector<at::Tensor> tensors_at(const std::vector<std::uintptr_t>& handles) {
+  std::vector<at::Tensor> tensors(handles.size());
+  std::ranges::transform(handles, tensors.begin(), tensor_at);
+  return tensors;
+}
+
+void record_kernel(std::string name, const std::vector<std::uintptr_t>& reads,
+                   const std::vector<std::uintptr_t>& writes, std::vector<Bytes> workspace,
+                   double flops, bool is_exact) {
+  tracer::record_kernel({.name = std::move(name),
+                         .reads = tensors_at(reads),
+                         .writes = tensors_at(writes),
+                         .workspace = std::move(workspace),
+                         .flops = flops,
+                         .provenance = is_exact ? Provenance::kRuled : Provenance::kEstimated});
+}
+
 }  // namespace
 
 void bind_virtual_device(py::module_& module) {
@@ -86,6 +104,7 @@ void bind_virtual_device(py::module_& module) {
   module.def("clear_blas_workspaces", tracer::clear_blas_workspaces);
   module.def("cudnn_version", [] { return tracer::session().target.cudnn; });
   module.def("attention_is_usable", attention_is_usable);
+  module.def("record_kernel", record_kernel);
   module.def("guard_new_custom_ops", tracer::guard_new_custom_ops);
   module.def("cuda_op_names", [] {
     return std::vector(tracer::cuda_op_names().begin(), tracer::cuda_op_names().end());

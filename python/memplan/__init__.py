@@ -5,19 +5,19 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from memplan._estimates import Estimate, Estimates, OpEstimate
-from memplan._parallel.layout import Layout, Layouts
-from memplan._plan import AppliedPlan, Plan
+from memplan._api.layouts import Layout, Layouts
+from memplan._api.plan import AppliedPlan, Plan
+from memplan._reports.estimates import Estimate, Estimates, OpEstimate
 from memplan.errors import BadInput, DoesNotFit, MemplanError, ScriptFailed, Unsupported
 from memplan.report import Report
 
 if TYPE_CHECKING:
+    from memplan._api.meta_tensor import MetaTensor
+    from memplan._api.parallel import parallel
+    from memplan._api.step import plan, trace
     from memplan._hooks.for_lightning import LightningCallback as LightningCallback
     from memplan._hooks.for_transformers import TrainerCallback as TrainerCallback
-    from memplan._hooks.profile import Moment, profile
-    from memplan._meta_tensor import MetaTensor
-    from memplan._parallel.api import parallel
-    from memplan._trace_step import plan, trace
+    from memplan._hooks.profiler import Moment, profile
 
 __all__ = [
     "AppliedPlan",
@@ -41,16 +41,16 @@ __all__ = [
     "trace",
 ]
 
-# These import torch, which the command line does without.
+# These import torch, which takes seconds. They load on first use, so that the command line starts quickly.
 _LAZY = {
     "LightningCallback": "memplan._hooks.for_lightning",
     "TrainerCallback": "memplan._hooks.for_transformers",
-    "Moment": "memplan._hooks.profile",
-    "profile": "memplan._hooks.profile",
-    "parallel": "memplan._parallel.api",
-    "MetaTensor": "memplan._meta_tensor",
-    "plan": "memplan._trace_step",
-    "trace": "memplan._trace_step",
+    "Moment": "memplan._hooks.profiler",
+    "profile": "memplan._hooks.profiler",
+    "parallel": "memplan._api.parallel",
+    "MetaTensor": "memplan._api.meta_tensor",
+    "plan": "memplan._api.step",
+    "trace": "memplan._api.step",
 }
 
 

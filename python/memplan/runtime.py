@@ -1,6 +1,6 @@
 """Streams, arrays, pools, a compacting arena and a chunk store, with no torch. See docs/runtime.md."""
 
-from memplan._runtime import (
+from memplan._native._runtime import (
     Arena,
     BufferManager,
     ChunkStore,

@@ -32,7 +32,7 @@ History record(const Trace& trace, const ReplayOptions& options) {
          .address = placed.addresses[event.allocation],
          .bytes = trace.allocations[event.allocation].bytes});
   }
-  for (const Segment& segment : layout_at(trace, placed, trace.events.size()).segments) {
+  for (const Segment& segment : address_map_at(trace, placed, trace.events.size()).segments) {
     history.final_segments.push_back(segment.extent);
     for (const PlacedBlock& block : segment.blocks) {
       history.final_blocks.push_back({.stream = segment.extent.stream,

@@ -1,4 +1,4 @@
-#include "planner/choices.h"
+#include "planner/single_gpu/choices.h"
 
 #include <gtest/gtest.h>
 
@@ -19,9 +19,9 @@ Choices random_choices(std::uint64_t seed) {
     for (std::size_t option = 0; option < kOptions; ++option) {
       const double share = static_cast<double>(option) * 5e8;
       Load& load = group.emplace_back(Load{.bytes = {share * unit(random), share * unit(random)}});
-      load.on(Stage::kBackward, Lane::kCompute) =
+      load.on(Period::kBackward, Lane::kCompute) =
           1 + unit(random) * static_cast<double>(kOptions - option);
-      load.on(Stage::kForward, Lane::kToHost) = unit(random);
+      load.on(Period::kForward, Lane::kToHost) = unit(random);
     }
   }
   return choices;

@@ -1,4 +1,4 @@
-#include "planner/layouts.h"
+#include "planner/parallel/layouts.h"
 
 #include <gtest/gtest.h>
 
@@ -30,7 +30,7 @@ TEST(Layouts, StagesCoverTheLayersAndMoreMemoryIsNeverSlower) {
     for (const double limit : {5e9, 1e10, 2e10, 4e10, 8e10, 1e12}) {
       const Layout layout = best_layout(workload, degrees, limit).value();
       std::int64_t next = 0;
-      for (const StagePlan& stage : layout.stages) {
+      for (const StageChoice& stage : layout.stages) {
         EXPECT_EQ(std::exchange(next, stage.end), stage.first);
         EXPECT_TRUE(stage.offloaded <= stage.recomputed &&
                     stage.recomputed + stage.lightened <= stage.end - stage.first);

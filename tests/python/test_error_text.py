@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 from memplan import BadInput
-from memplan._explain.explanation import explain_text
-from memplan._explain.text import render
+from memplan._reports.explain.explanation import explain_text
+from memplan._reports.explain.text import render
 
 GIB = 1 << 30
 
@@ -45,7 +45,7 @@ MESSAGES = [
 @pytest.mark.parametrize(("message", "cause"), MESSAGES)
 def test_each_wording_reads_the_same_however_it_is_wrapped(message, cause):
     plain = explain_text(message)
-    assert plain["cause"] == cause
+    assert plain.cause == cause
     for prefix in (
         "",
         "[rank3]: ",

@@ -12,7 +12,7 @@ import pytest
 import sharded_training
 import torch
 from memplan._parallel.deepspeed import DeepSpeedSettings
-from memplan._parallel.recomputation import lighten
+from memplan._sharding.recomputation import lighten
 from torch import nn
 
 TINY = {

@@ -12,13 +12,14 @@ from pathlib import Path
 import pytest
 import torch
 from memplan import BadInput
-from memplan._cache import Cache, Measurement, Platform
-from memplan._calibration import profile_name
-from memplan._gpu_profile import GpuProfile
-from memplan._gpus import find_gpu
-from memplan._probe import Probe, Unmeasurable
+from memplan._formats.gpu_profile import GpuProfile
+from memplan._formats.measurements import Measurement, Platform
+from memplan._gpus.cache import Cache
+from memplan._gpus.catalog import find_gpu, profile_name
+from memplan._torch.versions import installed_versions
+from memplan._tracing.probe import Probe, Unmeasurable
 
-H100 = Platform.of_this_torch("NVIDIA H100 80GB HBM3")
+H100 = Platform("NVIDIA H100 80GB HBM3", *installed_versions())
 CALL = "aten::relu(f32[256]{1})"
 WITH_SCRATCH = "+1024 +67108864 -1 => (f32[256]{1}#0)"
 SCRIPT = 'torch.empty(256, device="cuda").relu()'

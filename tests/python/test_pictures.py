@@ -9,7 +9,7 @@ from pathlib import Path
 import memplan
 import pytest
 import torch
-from memplan._sizes import format_size
+from memplan._base.sizes import format_size
 from torch import nn
 
 MARKUP = "</script><img src=x onerror=window_hit=1><!--"

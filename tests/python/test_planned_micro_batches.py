@@ -6,7 +6,7 @@ import memplan
 import pytest
 import torch
 from memplan import BadInput, DoesNotFit
-from memplan._executor.micro_batches import batch_of
+from memplan._executor.fallbacks.micro_batches import batch_of
 from planned import Model, assert_same, plan_for, train
 from torch import nn
 

@@ -12,11 +12,15 @@ import memplan
 import numpy as np
 import pytest
 import torch
-from memplan import BadInput, DoesNotFit, MemplanError, Plan, _core
-from memplan._cache import Cache
-from memplan._gpus import find_gpu
-from memplan._plan_checks import check_against_survey
-from memplan._verify import difference
+from memplan import BadInput, DoesNotFit, MemplanError, Plan
+from memplan._formats.codec import from_json
+from memplan._formats.plan import PlanData
+from memplan._formats.survey import SectionRun, Survey, SurveyOp, SurveyParameter, SurveyValue
+from memplan._gpus.cache import Cache
+from memplan._gpus.catalog import find_gpu
+from memplan._native import _core
+from memplan._planning.validator import check_against_survey
+from memplan._planning.verification import difference
 from planned import VOCABULARY, Model, assert_same, next_token_loss, plan_for
 
 MIB = 1 << 20
@@ -236,16 +240,12 @@ def test_a_damaged_plan_is_refused_with_the_field():
 
 def test_the_validator_rejects_what_the_survey_does_not_allow():
     plan = plan_for(Model()).to_dict()
-    run = [
-        "M",
-        0,
-        9,
-        9,
-        True,
-        [["mm#0", [], -1, True, 0, 1], ["empty#0", [], -1, False, 1, 2]],
-        [["mm#0", 4], ["mm#0<1", -1]],
-    ]
-    survey = {"runs": [run], "parameters": [["M.w", "M", 0, 1024, 256, True]], "optimizers": [True, True]}
+    ops = [SurveyOp("mm#0", recomputable=True), SurveyOp("empty#0", recomputable=False)]
+    run = SectionRun(
+        name="M", ops=ops, values=[SurveyValue("mm#0", allocation=4), SurveyValue("mm#0<1", allocation=-1)]
+    )
+    weight = SurveyParameter(name="M.w", model="M", allocation=0, bytes=1024, elements=256, pageable=True)
+    survey = Survey(runs=[run], parameters=[weight], updates_separately=True, steady_schedule=True)
     chunk = {"weights": "host", "gradients": "gpu", "state": "gpu", "update": "gpu", "parameters": ["M.w"]}
     state = {
         "update_in_backward": False,
@@ -256,7 +256,9 @@ def test_the_validator_rejects_what_the_survey_does_not_allow():
         "chunks": [chunk],
     }
     check_against_survey(
-        plan | {"state": state, "segments": [{"module": "M", "recompute": ["mm#0"], "offload": ["mm#0"]}]},
+        from_json(
+            plan | {"state": state, "segments": [{"module": "M", "recompute": ["mm#0"], "offload": ["mm#0"]}]}, PlanData
+        ),
         survey,
         False,
     )
@@ -267,7 +269,7 @@ def test_the_validator_rejects_what_the_survey_does_not_allow():
         ({"state": state | {"chunk_bytes": 512}}, "larger than a slot"),
     ):
         with pytest.raises(MemplanError, match=reason):
-            check_against_survey(plan | change, survey, False)
+            check_against_survey(from_json(plan | change, PlanData), survey, False)
 
 
 @pytest.mark.libraries

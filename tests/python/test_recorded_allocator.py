@@ -6,8 +6,8 @@ import statistics
 from pathlib import Path
 
 import pytest
-from memplan import _core
-from memplan._snapshots.reading import to_trace
+from memplan._native import _core
+from memplan._reports.snapshots.reading import to_trace
 
 DATA = Path(__file__).parents[1] / "data"
 LENDING_POOL, UNSPLIT_POOL = 1, 2

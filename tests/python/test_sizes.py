@@ -1,6 +1,6 @@
 import pytest
 from memplan import BadInput
-from memplan._sizes import parse_size
+from memplan._base.sizes import parse_size
 
 
 @pytest.mark.parametrize(

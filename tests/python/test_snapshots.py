@@ -10,10 +10,10 @@ from pathlib import Path
 
 import pytest
 from memplan import BadInput
-from memplan._explain.explanation import explain_trace
-from memplan._explain.text import render
-from memplan._gpus import find_gpu
-from memplan._snapshots.reading import to_trace
+from memplan._gpus.catalog import find_gpu
+from memplan._reports.explain.explanation import explain_trace
+from memplan._reports.explain.text import render
+from memplan._reports.snapshots.reading import to_trace
 
 FOLDER = Path(__file__).parents[1] / "data/snapshots"
 

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from memplan._largest import find_largest
+from memplan._tracing.largest import find_largest
 
 CONFIG = {"model_type": "gpt2", "n_layer": 2}
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from memplan import Plan
-from memplan._executor.torch_internals import unobserved
+from memplan._torch.internals import unobserved
 from planned import assert_same, plan_for
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef

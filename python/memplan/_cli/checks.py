@@ -7,16 +7,20 @@ from typing import Annotated
 
 import typer
 
-from memplan import _diff, _doctor
+from memplan._base.text import printable
 from memplan._cli import options
-from memplan._cli.outputs import check_outputs, finish
-from memplan._files import printable, write_json
+from memplan._cli.outputs import check_outputs, finish_check
+from memplan._formats import codec
+from memplan._reports.diff import compare, render
+from memplan._tracing.doctor import examine
 
 
 def diff(
-    before: Annotated[Path, typer.Argument(help="A report from --json.")],
-    after: Annotated[Path, typer.Argument(help="A later one.")],
-    tolerance: Annotated[str, typer.Option(metavar="SIZE", help="How much a peak may grow: 100MiB, 2%.")] = "0",
+    before: Annotated[Path, typer.Argument(help="A report that --json wrote.")],
+    after: Annotated[Path, typer.Argument(help="The report to compare with it.")],
+    tolerance: Annotated[
+        str, typer.Option(metavar="SIZE", help="How much a peak may grow, such as 100MiB or 2%.")
+    ] = "0",
     json: options.Json = None,
 ) -> None:
     """Compare two saved reports. The exit status is 1 if the second is worse.
@@ -25,10 +29,10 @@ def diff(
     """
     for source in (before, after):
         check_outputs(source, json)
-    found = _diff.compare(before, after, tolerance)
+    found = compare(before, after, tolerance)
     if json:
-        write_json(json, found)
-    finish(_diff.render(found), "fits" if found["passed"] else "does_not_fit")
+        codec.save(json, found)
+    finish_check(render(found), found.passed)
 
 
 def doctor() -> None:
@@ -36,7 +40,7 @@ def doctor() -> None:
 
     Example: memplan doctor
     """
-    findings = list(_doctor.examine())
+    findings = list(examine())
     for name, is_well, text in findings:
         print(printable(f"{'ok' if is_well else 'PROBLEM':9}{name}: {text}"))
     raise typer.Exit(0 if all(is_well for _, is_well, _ in findings) else 2)

@@ -7,38 +7,51 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from memplan._base.errors import BadInput
+from memplan._base.sizes import parse_count
 from memplan._cli import options
 from memplan._cli.outputs import Outputs, finish
-from memplan._files import write_json
-from memplan._model_config import OPTIMIZERS, ConfigJob, parse_count
-from memplan._report_text import bullets
-from memplan._settings import Settings
-from memplan._sweeps import boundary_text, gpu_names, largest, sweep_text
-from memplan.errors import BadInput
-from memplan.report import VERDICTS, Report
+from memplan._formats import codec
+from memplan._formats.job import Settings
+from memplan._formats.report import MaximumReport
+from memplan._reports.report import Report
+from memplan._reports.text import render_maximum, render_sweep
+from memplan._tracing.configs import OPTIMIZERS, read_config, trace_config
+from memplan._tracing.settings import parse_settings
+from memplan._tracing.sweeps import gpu_names, largest, sweep_of
 
 Config = Annotated[str, typer.Argument(metavar="CONFIG", help="A config.json, a model's folder, or a hub name.")]
-Batch = Annotated[str, typer.Option(metavar="N", help="Rows in each forward pass.")]
-Seq = Annotated[str, typer.Option(metavar="N", help="Tokens in each row; 4k is 4096.")]
+Batch = Annotated[str, typer.Option(metavar="N", help="The batch size: rows in each forward pass.")]
+Seq = Annotated[str, typer.Option(metavar="N", help="The sequence length: tokens in each row. 4k is 4096.")]
 Dtype = Annotated[
-    str | None, typer.Option(metavar="D", help="Of the weights: fp32, bf16, fp16. Default: the config's.")
+    str | None, typer.Option(metavar="D", help="The weights' dtype: fp32, bf16 or fp16. Default: the config's.")
 ]
-MixedPrecision = Annotated[str | None, typer.Option(metavar="D", help="Autocast to bf16 or fp16.")]
-Optimizer = Annotated[str, typer.Option(metavar="O", help=", ".join(OPTIMIZERS))]
-Accumulation = Annotated[int, typer.Option(metavar="N", help="Forward passes in each step.")]
-Attention = Annotated[str | None, typer.Option(metavar="sdpa|eager", help="Default: the model's.")]
-Checkpointing = Annotated[bool, typer.Option("--checkpointing", help="Gradient checkpointing.")]
+MixedPrecision = Annotated[str | None, typer.Option(metavar="D", help="Run under autocast, in bf16 or fp16.")]
+Optimizer = Annotated[str, typer.Option(metavar="O", help=f"One of {', '.join(OPTIMIZERS)}.")]
+Accumulation = Annotated[
+    int, typer.Option(metavar="N", help="How many forward and backward passes each step accumulates.")
+]
+Attention = Annotated[
+    str | None, typer.Option(metavar="sdpa|eager", help="How attention is computed. Default: the model's own choice.")
+]
+Checkpointing = Annotated[bool, typer.Option("--checkpointing", help="Turn on gradient checkpointing.")]
 Lora = Annotated[int | None, typer.Option(metavar="R", help="Train LoRA adapters of this rank.")]
-RemoteCode = Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")]
+RemoteCode = Annotated[
+    bool,
+    typer.Option("--trust-remote-code", help="Run the Python in the model's folder, if transformers lacks its type."),
+]
 Gpus = Annotated[
-    str | None, typer.Option(metavar="NAMES", help="h100; h100,a100-40gb; all. Default: the local GPU, else h100.")
+    str | None,
+    typer.Option(
+        metavar="NAMES", help="One GPU, a list such as h100,a100-40gb, or all. Default: the local GPU, else h100."
+    ),
 ]
 
 
 def _each_gpu(
     gpus: str | None, outputs: Outputs, budget: str | None, allocator: str | None, steps: str, routing: str
 ) -> list[Settings]:
-    each = [Settings.parse(name, budget, allocator, steps, routing) for name in gpu_names(gpus)]
+    each = [parse_settings(name, budget, allocator, steps, routing) for name in gpu_names(gpus)]
     if each[0].steps is None:
         raise BadInput("--steps all is for scripts: give a number")
     if each[1:] and outputs != Outputs(outputs.json):
@@ -47,12 +60,10 @@ def _each_gpu(
 
 
 def _conclude_sweep(reports: list[Report], json: Path | None) -> NoReturn:
-    rows = [report.to_dict() for report in reports]
-    best = min((report.verdict for report in reports), key=VERDICTS.index)
-    notes = list(dict.fromkeys(note for report in reports for note in report.assumptions))
+    sweep = sweep_of([report._data for report in reports])
     if json:
-        write_json(json, {"format": 1, "verdict": best, "reports": rows, "assumptions": notes})
-    finish("\n".join([sweep_text(rows), *bullets("Assumptions", notes)]), best)
+        codec.save(json, sweep)
+    finish(render_sweep(sweep), sweep.verdict)
 
 
 def estimate(
@@ -83,21 +94,31 @@ def estimate(
     outputs = Outputs(json, html, save_trace).checked(Path(config))
     each = _each_gpu(gpu, outputs, budget, allocator, steps, routing)
     rows, length = parse_count(batch, "--batch"), parse_count(seq, "--seq")
-    job = ConfigJob.read(
-        config, dtype, mixed_precision, optimizer, accumulation, attention, checkpointing, lora, remote_code
+    model = read_config(
+        config,
+        dtype=dtype,
+        mixed_precision=mixed_precision,
+        optimizer=optimizer,
+        accumulation=accumulation,
+        attention=attention,
+        checkpointing=checkpointing,
+        lora=lora,
+        remote_code=remote_code,
     )
-    reports = [job.trace(settings, rows, length).report(settings) for settings in each]
+    reports = [trace_config(model, settings, rows, length).report(settings) for settings in each]
     if reports[1:]:
         _conclude_sweep(reports, json)
     outputs.conclude(reports[0])
 
 
 def maximum(
-    what: Annotated[str, typer.Argument(metavar="batch|seq", help="What to find.")],
+    what: Annotated[str, typer.Argument(metavar="batch|seq", help="The size to search for.")],
     config: Config,
     batch: Annotated[str | None, typer.Option(metavar="N", help="For max seq: rows in each pass.")] = None,
     seq: Annotated[str | None, typer.Option(metavar="N", help="For max batch: tokens in each row.")] = None,
-    multiple: Annotated[int | None, typer.Option(metavar="N", help="Default: 1 for batch, 128 for seq.")] = None,
+    multiple: Annotated[
+        int | None, typer.Option(metavar="N", help="Try only multiples of N. Default: 1 for batch, 128 for seq.")
+    ] = None,
     dtype: Dtype = None,
     mixed_precision: MixedPrecision = None,
     optimizer: Optimizer = "adamw",
@@ -129,12 +150,21 @@ def maximum(
     outputs = Outputs(json, html).checked(Path(config))
     each = _each_gpu(gpu, outputs, budget, allocator, steps, routing)
     unit = (1 if what == "batch" else 128) if multiple is None else parse_count(multiple, "--multiple")
-    job = ConfigJob.read(
-        config, dtype, mixed_precision, optimizer, accumulation, attention, checkpointing, lora, remote_code
+    model = read_config(
+        config,
+        dtype=dtype,
+        mixed_precision=mixed_precision,
+        optimizer=optimizer,
+        accumulation=accumulation,
+        attention=attention,
+        checkpointing=checkpointing,
+        lora=lora,
+        remote_code=remote_code,
     )
-    reports = [largest(job, settings, given.get("batch"), given.get("seq"), unit) for settings in each]
+    reports = [largest(model, settings, given.get("batch"), given.get("seq"), unit) for settings in each]
     if reports[1:]:
         _conclude_sweep(reports, json)
-    outputs.conclude(
-        reports[0], boundary_text(reports[0].to_dict(), "batch" if what == "batch" else "sequence") + "\n\n"
-    )
+    outputs.save(reports[0])
+    answer = reports[0]._data
+    assert isinstance(answer, MaximumReport)
+    finish(render_maximum(answer, "batch" if what == "batch" else "sequence"), answer.verdict)

@@ -3,35 +3,40 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from memplan._base.errors import BadInput
+from memplan._base.sizes import parse_count
 from memplan._cli import configs, options
 from memplan._cli.outputs import check_outputs, finish
-from memplan._files import write_json
-from memplan._model_config import ConfigJob, parse_count
-from memplan._parallel import exports
-from memplan._parallel.deepspeed import DeepSpeedSettings, model_deepspeed
-from memplan._parallel.layout import Layouts
+from memplan._formats import codec
+from memplan._formats.job import UnsplitModel
+from memplan._parallel.deepspeed import DeepSpeedSettings
+from memplan._parallel.deepspeed_model import model_deepspeed
+from memplan._parallel.exports import write_exports
 from memplan._parallel.request import Request
 from memplan._parallel.search import Search
-from memplan._pictures.page import write_page
-from memplan._predict import build_report
-from memplan._settings import Settings
-from memplan._world import NODE_SIZE, World
-from memplan.errors import BadInput
+from memplan._parallel.text import render
+from memplan._reports.pictures.page import write_page
+from memplan._reports.prediction import build_report
+from memplan._tracing.configs import read_config, tracer_for
+from memplan._tracing.settings import parse_settings
+from memplan._tracing.world import NODE_SIZE, World
 
-Degree = Annotated[int | None, typer.Option(metavar="N", help="Fix this degree.")]
-Export = Annotated[Path | None, typer.Option(metavar="FILE", help="Find a layout that it can express, and write it.")]
+Degree = Annotated[int | None, typer.Option(metavar="N", help="Use this degree, in place of searching for it.")]
+Export = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="Search only what that framework can express, and write its settings."),
+]
 
 
 def parallel(
     config: configs.Config,
     gpus: Annotated[int, typer.Option(metavar="N", help="How many GPUs there are in all.")],
-    batch: Annotated[str, typer.Option(metavar="N", help="Rows in each step, over all GPUs.")],
+    batch: Annotated[str, typer.Option(metavar="N", help="The global batch size: rows in each step, over all GPUs.")],
     seq: configs.Seq,
     dp: Degree = None,
     shard: Degree = None,
@@ -45,15 +50,25 @@ def parallel(
     remote_code: configs.RemoteCode = False,
     gpu: options.Gpu = None,
     budget: options.Budget = None,
-    allocator: Annotated[str | None, typer.Option(metavar="CONF", help="Default: expandable segments.")] = None,
-    steps: Annotated[str, typer.Option(metavar="N", help="How many steps to trace of a finalist.")] = "2",
+    allocator: Annotated[
+        str | None, typer.Option(metavar="CONF", help="The allocator's settings. Default: expandable segments.")
+    ] = None,
+    steps: Annotated[str, typer.Option(metavar="N", help="How many steps to trace of each of the best layouts.")] = "2",
     routing: options.Routing = "balanced",
     node_size: options.NodeSize = NODE_SIZE,
-    node_link: Annotated[str | None, typer.Option(metavar="RATE", help="A GPU's, in its node: 360GB/s.")] = None,
-    network_link: Annotated[str | None, typer.Option(metavar="RATE", help="A GPU's. Default: 50GB/s.")] = None,
+    node_link: Annotated[
+        str | None, typer.Option(metavar="RATE", help="Each GPU's bandwidth within its node, such as 360GB/s.")
+    ] = None,
+    network_link: Annotated[
+        str | None, typer.Option(metavar="RATE", help="Each GPU's bandwidth to other nodes. Default: 50GB/s.")
+    ] = None,
     nccl_memory: options.NcclMemory = None,
-    deepspeed: Annotated[Path | None, typer.Option(metavar="FILE", help="Model these settings instead.")] = None,
-    checkpointing: Annotated[bool, typer.Option("--checkpointing", help="With --deepspeed: it is on.")] = False,
+    deepspeed: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Predict this DeepSpeed config, in place of searching.")
+    ] = None,
+    checkpointing: Annotated[
+        bool, typer.Option("--checkpointing", help="With --deepspeed: the run uses gradient checkpointing.")
+    ] = False,
     write_accelerate: Export = None,
     write_deepspeed: Export = None,
     json: options.Json = None,
@@ -63,7 +78,7 @@ def parallel(
 
     Example: memplan parallel --gpu h100 --gpus 64 --batch 256 --seq 4k config.json
     """
-    settings = Settings.parse(gpu, budget, allocator, steps, routing)
+    settings = parse_settings(gpu, budget, allocator, steps, routing)
     world, length = World.parse(gpus, node_size, nccl_memory, settings.gpu.total_memory), parse_count(seq, "--seq")
     check_outputs(Path(config), json, html, write_accelerate, write_deepspeed)
     degrees = {"dp": dp, "shard": shard, "tp": tp, "pp": pp}
@@ -73,23 +88,29 @@ def parallel(
     if checkpointing and not theirs:
         raise BadInput("the search chooses what to recompute: leave out --checkpointing")
     dtype = dtype or (theirs.dtype() if theirs else None)
-    job = ConfigJob.read(config, dtype, mixed_precision, optimizer, 1, attention, False, lora, remote_code)
+    model = read_config(
+        config,
+        dtype=dtype,
+        mixed_precision=mixed_precision,
+        optimizer=optimizer,
+        attention=attention,
+        lora=lora,
+        remote_code=remote_code,
+    )
     degrees |= {"tp": tp or 1} if write_deepspeed else {}
-    request = Request.parse(settings, world, batch, degrees, (node_link, network_link), job.mixed_precision)
+    request = Request.parse(settings, world, batch, degrees, (node_link, network_link), model.mixed_precision)
     request = dataclasses.replace(request, is_portable=bool(write_accelerate or write_deepspeed))
-    run = functools.partial(job.run, settings, config=dataclasses.asdict(job), length=length, optimizer=optimizer)
-    search = Search(run, request, options.tell)
-    found = (model_deepspeed(theirs, search, request, checkpointing) if theirs else search.run()).to_dict()
-    for best in found["layouts"][:1] if request.is_portable else ():
-        found["assumptions"].insert(0, exports.caveat(best))
-        if write_accelerate:
-            write_json(write_accelerate, exports.accelerate_settings(best, node_size))
-        if write_deepspeed:
-            write_json(write_deepspeed, exports.deepspeed_settings(best, job.dtype))
+    unsplit = UnsplitModel(config=model, length=length, optimizer=optimizer)
+    search = Search(tracer_for(model, settings), unsplit, request, options.tell)
+    found = model_deepspeed(theirs, search, request, checkpointing) if theirs else search.run()
+    if request.is_portable:
+        found = write_exports(found, write_accelerate, write_deepspeed, node_size, model.dtype)
     if json:
-        write_json(json, found)
+        codec.save(json, found)
     if html:
-        worst = search.worst_rank(found["layouts"][0]) if found["layouts"] else None
-        report = worst and build_report(worst.trace, settings.gpu, request.allocator, settings.budget, [])
-        write_page(html, repr(Layouts(found)), {"The first layout's worst rank": report._run()} if report else {})
-    finish(Layouts(found), found["verdict"])
+        runs = {}
+        if found.layouts and (worst := search.worst_rank(found.layouts[0])):
+            report = build_report(worst.trace, settings.gpu, request.allocator, settings.budget, [])
+            runs["The first layout's worst rank"] = report._run()
+        write_page(html, render(found), runs)
+    finish(render(found), found.verdict)

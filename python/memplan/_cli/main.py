@@ -9,9 +9,9 @@ from typing import Annotated
 
 import typer
 
+from memplan._base.errors import MemplanError
 from memplan._cli import checks, configs, layouts, measurements, plans, predictions, recordings
 from memplan._cli.options import SCRIPT_COMMAND, tell
-from memplan.errors import MemplanError
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command(context_settings=SCRIPT_COMMAND)(predictions.trace)
@@ -46,7 +46,7 @@ def _root(
 
 
 def main() -> None:
-    # Unwinding, unlike the default action, ends the workers and removes their files.
+    # Exiting through an exception ends the workers and removes their files, which a signal's default action would not.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is not signal.SIG_IGN or number == signal.SIGINT:
             signal.signal(number, lambda received, _: sys.exit(128 + received))

@@ -8,17 +8,17 @@ from typing import Annotated
 
 import typer
 
-from memplan import _calibration
-from memplan._cache import Cache
-from memplan._cache_exchange import export_cache, import_cache
+from memplan._base.errors import Unsupported
+from memplan._base.sizes import format_size
+from memplan._base.text import printable
 from memplan._cli import options
-from memplan._files import printable
-from memplan._gpu_profile import GpuProfile
-from memplan._gpus import known_gpus, local_gpu_name
-from memplan._settings import DEFAULT_STEPS, Settings
-from memplan._sizes import format_size
-from memplan._trace_script import trace_script
-from memplan.errors import Unsupported
+from memplan._formats.gpu_profile import GpuProfile
+from memplan._gpus.cache import Cache
+from memplan._gpus.catalog import known_gpus, local_gpu_name
+from memplan._gpus.exchange import export_cache, import_cache
+from memplan._tracing import calibration
+from memplan._tracing.script import trace_script
+from memplan._tracing.settings import DEFAULT_STEPS, parse_settings
 
 cache = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="List, export, import or clear measured ops.")
 
@@ -33,7 +33,12 @@ def _describe(gpu: GpuProfile) -> str:
 
 
 def calibrate(
-    script: Annotated[Path | None, typer.Argument(metavar="[SCRIPT]", help="A training script.")] = None,
+    script: Annotated[
+        Path | None,
+        typer.Argument(
+            metavar="[SCRIPT]", help="The script whose ops to measure. With none, the card itself is measured."
+        ),
+    ] = None,
     arguments: options.ScriptArguments = None,
     steps: options.Steps = str(DEFAULT_STEPS),
     routing: options.Routing = "balanced",
@@ -48,11 +53,11 @@ def calibrate(
             "calibrating needs a GPU: run it on one, then carry the result over with `memplan cache export`"
         )
     if script is None or not any(gpu.measured and gpu.device_name == local for gpu in known_gpus()):
-        print(f"Measured {_describe(_calibration.measure_profile())}.")
+        print(f"Measured {_describe(calibration.measure_profile())}.")
     if script is not None:
-        settings = Settings.parse(None, None, None, steps, routing)
+        settings = parse_settings(None, steps=steps, routing=routing)
         run = functools.partial(trace_script, script, arguments or [], settings, options.tell)
-        count = _calibration.calibrate(run, settings.gpu, options.tell)
+        count = calibration.calibrate(run, settings.gpu, options.tell)
         print(f"Calibrated {count} new calls on {settings.gpu.name}.")
 
 

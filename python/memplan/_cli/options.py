@@ -8,20 +8,29 @@ from typing import Annotated
 
 import typer
 
-# Everything after the script's name is the script's.
+# Options that follow the script's name are passed to the script.
 SCRIPT_COMMAND = {"allow_interspersed_args": False}
 
 Script = Annotated[Path, typer.Argument(metavar="SCRIPT", help="The training script, as you would run it.")]
 ScriptArguments = Annotated[list[str] | None, typer.Argument(metavar="[ARGS]...", help="The script's own arguments.")]
 Gpu = Annotated[
-    str | None, typer.Option(metavar="NAME", help="h100, a100-40gb, ... Default: the local GPU, else h100.")
+    str | None,
+    typer.Option(
+        metavar="NAME", help="The GPU to predict for, such as h100 or a100-40gb. Default: the local GPU, else h100."
+    ),
 ]
-Budget = Annotated[str | None, typer.Option(metavar="SIZE", help="A cap on reserved memory: 24GiB, 90%, ...")]
+Budget = Annotated[str | None, typer.Option(metavar="SIZE", help="A cap on reserved memory, such as 24GiB or 90%.")]
 Allocator = Annotated[
-    str | None, typer.Option(metavar="CONF", help="As PYTORCH_CUDA_ALLOC_CONF, which is the default.")
+    str | None,
+    typer.Option(
+        metavar="CONF",
+        help="The allocator's settings, such as expandable_segments:True. Default: PYTORCH_CUDA_ALLOC_CONF.",
+    ),
 ]
 Steps = Annotated[str, typer.Option(metavar="N|all", help="How many optimizer steps to trace.")]
-Routing = Annotated[str, typer.Option(metavar="balanced|worst", help="How tokens are routed to experts.")]
+Routing = Annotated[
+    str, typer.Option(metavar="balanced|worst", help="How a mixture of experts is taken to route its tokens.")
+]
 Json = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Also write the report as JSON.")]
 Html = Annotated[Path | None, typer.Option("--html", metavar="FILE", help="Also write a page with pictures.")]
 SavePerfetto = Annotated[Path | None, typer.Option(metavar="FILE", help="Save a timeline, for Perfetto.")]
@@ -31,7 +40,12 @@ NodeSize = Annotated[int, typer.Option(metavar="N", help="GPUs in each machine."
 NcclMemory = Annotated[
     str | None, typer.Option(metavar="SIZE", help="What NCCL holds for each communicator. Default: 512MiB.")
 ]
-Device = Annotated[int | None, typer.Option(metavar="N", help="Of a snapshot. Default: the failed or fullest one.")]
+Device = Annotated[
+    int | None,
+    typer.Option(
+        metavar="N", help="Which of a snapshot's GPUs to read. Default: the one that failed, else the fullest."
+    ),
+]
 
 
 def tell(message: str) -> None:

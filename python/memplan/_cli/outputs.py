@@ -1,4 +1,4 @@
-"""How a command ends."""
+"""How a command ends: the files that it writes, its text and its exit status."""
 
 from __future__ import annotations
 
@@ -9,14 +9,16 @@ from typing import NoReturn
 
 import typer
 
-from memplan._files import check_writable
-from memplan.errors import BadInput
-from memplan.report import Report
+from memplan._base.errors import BadInput
+from memplan._base.files import check_writable
+from memplan._formats.common import Verdict
+from memplan._reports.report import Report
 
 _EXIT_STATUS = {"fits": 0, "does_not_fit": 1, "too_close": 3}
 
 
 def check_outputs(source: Path, *outputs: Path | None) -> None:
+    """Raises unless each output can be written, and is neither the input nor another output."""
     taken = {source.resolve()}
     for output in filter(None, outputs):
         check_writable(output)
@@ -25,7 +27,12 @@ def check_outputs(source: Path, *outputs: Path | None) -> None:
         taken.add(output.resolve())
 
 
-def finish(text: object, verdict: str) -> NoReturn:
+def finish_check(text: str, passed: bool) -> NoReturn:
+    """For a command that passes or fails. Its exit statuses are those of a run that fits or does not."""
+    finish(text, "fits" if passed else "does_not_fit")
+
+
+def finish(text: object, verdict: Verdict) -> NoReturn:
     with contextlib.suppress(BrokenPipeError):
         print(text, flush=True)
     raise typer.Exit(_EXIT_STATUS[verdict])
@@ -46,10 +53,16 @@ class Outputs:
         return self
 
     def save(self, report: Report) -> None:
-        for kind, path in vars(self).items():
+        for path, save in (
+            (self.json, report.save_json),
+            (self.html, report.save_html),
+            (self.trace, report.save_trace),
+            (self.snapshot, report.save_snapshot),
+            (self.perfetto, report.save_perfetto),
+        ):
             if path:
-                getattr(report, f"save_{kind}")(path)
+                save(path)
 
-    def conclude(self, report: Report, preface: str = "") -> NoReturn:
+    def conclude(self, report: Report) -> NoReturn:
         self.save(report)
-        finish(f"{preface}{report}", report.verdict)
+        finish(report, report._data.verdict)

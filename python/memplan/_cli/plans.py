@@ -2,31 +2,33 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand
 
-from memplan import _verify
-from memplan._cli import configs, options
-from memplan._cli.outputs import Outputs, check_outputs, finish
-from memplan._files import write_json
-from memplan._model_config import ConfigJob, parse_count
-from memplan._pictures.page import write_page
-from memplan._plan import Plan
-from memplan._planning import Limits, make_plan
-from memplan._run_script import check_script
-from memplan._settings import DEFAULT_STEPS, Settings
-from memplan._trace_script import Traced, trace_script
-from memplan._warm_worker import trace_warm
-from memplan.errors import BadInput, DoesNotFit
+from memplan._base.errors import BadInput, DoesNotFit
+from memplan._base.scripts import check_script
+from memplan._base.sizes import parse_count
+from memplan._cli import configs, options, planned_run
+from memplan._cli.outputs import Outputs, check_outputs, finish, finish_check
+from memplan._formats import codec
+from memplan._formats.job import ConfigProgram, Program, ScriptProgram
+from memplan._formats.plan import PlanData
+from memplan._planning import verification
+from memplan._planning.limits import Limits
+from memplan._planning.search import make_plan
+from memplan._planning.text import render
+from memplan._reports.pictures.page import write_page
+from memplan._tracing.configs import read_config, tracer_for
+from memplan._tracing.script import trace_script
+from memplan._tracing.settings import DEFAULT_STEPS, parse_settings, parse_steps
+from memplan._tracing.warm import WarmTracer
 
-PlanFile = Annotated[Path, typer.Argument(metavar="PLAN", help="From `memplan plan`.")]
+PlanFile = Annotated[Path, typer.Argument(metavar="PLAN", help="A file that `memplan plan` wrote.")]
 
 
 def _is_config(source: str) -> bool:
@@ -35,7 +37,7 @@ def _is_config(source: str) -> bool:
 
 
 class ScriptOrConfig(TyperCommand):
-    """Options may follow a config. What follows a script is the script's."""
+    """Takes options after a config as memplan's own, but leaves those after a script to the script."""
 
     def parse_args(self, context: Any, args: list[str]) -> list[str]:
         source = self.make_parser(context).parse_args(list(args))[0].get("script")
@@ -44,7 +46,10 @@ class ScriptOrConfig(TyperCommand):
 
 
 def plan(
-    script: Annotated[str, typer.Argument(metavar="SCRIPT|CONFIG", help="A script, or what `estimate` takes.")],
+    script: Annotated[
+        str,
+        typer.Argument(metavar="SCRIPT|CONFIG", help="A training script, or a model's config as `estimate` takes it."),
+    ],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="PLAN", help="Where to write the plan.")],
     arguments: options.ScriptArguments = None,
     gpu: options.Gpu = None,
@@ -52,12 +57,18 @@ def plan(
     host_budget: Annotated[
         str | None, typer.Option(metavar="SIZE", help="A cap on what the plan puts on the host.")
     ] = None,
-    allocator: Annotated[str | None, typer.Option(metavar="CONF", help="Default: the planner chooses.")] = None,
+    allocator: Annotated[
+        str | None, typer.Option(metavar="CONF", help="The allocator's settings to keep. Default: the planner chooses.")
+    ] = None,
     steps: options.Steps = str(DEFAULT_STEPS),
     routing: options.Routing = "balanced",
-    exact: Annotated[bool, typer.Option("--exact", help="Choose nothing that changes rounding.")] = False,
+    exact: Annotated[bool, typer.Option("--exact", help="Use only measures whose results are bit-identical.")] = False,
     micro_batches: Annotated[
-        bool, typer.Option("--micro-batches", help="If nothing else fits, split the batch inside blocks.")
+        bool,
+        typer.Option(
+            "--micro-batches",
+            help="If nothing else fits, run layers on part of the batch at a time. This changes batch statistics.",
+        ),
     ] = False,
     batch: Annotated[str | None, typer.Option(metavar="N", help="With a config: rows in each pass.")] = None,
     seq: Annotated[str | None, typer.Option(metavar="N", help="With a config: tokens in each row.")] = None,
@@ -75,52 +86,60 @@ def plan(
 
     Example: memplan plan --budget 24GiB -o plan.json train.py --batch-size 8
     """
-    settings = Settings.parse(gpu, budget, allocator, steps, routing)
+    settings = parse_settings(gpu, budget, allocator, steps, routing)
     limits = Limits.parse(settings, host_budget, exact, micro_batches)
     check_outputs(Path(script), output, json, html)
-    again: Callable[..., Traced]
+    program: Program
     if _is_config(script):
         if batch is None or seq is None or arguments or settings.steps is None:
             raise BadInput(
                 f"{script} is not a script. A config needs --batch, --seq and a number of steps, and takes no arguments"
             )
-        job = ConfigJob.read(
-            script, dtype, mixed_precision, optimizer, accumulation, attention, False, lora, remote_code
+        model = read_config(
+            script,
+            dtype=dtype,
+            mixed_precision=mixed_precision,
+            optimizer=optimizer,
+            accumulation=accumulation,
+            attention=attention,
+            lora=lora,
+            remote_code=remote_code,
         )
-        again = functools.partial(job.trace, settings, parse_count(batch, "--batch"), parse_count(seq, "--seq"))
-        plain = again()
+        tracer = tracer_for(model, settings)
+        program = ConfigProgram(model, parse_count(batch, "--batch"), parse_count(seq, "--seq"))
+        plain = tracer.trace(program)
     elif any((batch, seq, dtype, mixed_precision, attention, lora, optimizer != "adamw", accumulation != 1)):
         raise BadInput("--batch, --dtype and the like are for a config: a script's own arguments go after its name")
     else:
         plain = trace_script(Path(script), arguments or [], settings, options.tell)
-        again = functools.partial(
-            trace_warm, settings, argv=[script, *(arguments or [])], modules=plain.libraries, quiet=True
-        )
+        tracer, program = WarmTracer(settings, plain.findings.libraries), ScriptProgram([script, *(arguments or [])])
     try:
-        found, traced = make_plan(plain, again, settings, limits)
+        found, traced = make_plan(plain, tracer, program, limits)
     except DoesNotFit as refusal:
         if json or html:
             Outputs(json, html).save(
                 plain.report(settings)._with(verdict="does_not_fit", out_of_memory=True, remedies=[str(refusal)])
             )
         finish(refusal, "does_not_fit")
-    found.save(output)
+    codec.save(output, found)
     if json or html:
-        before, after = plain.report(settings), traced.report(settings, found.to_dict())
+        before, after = plain.report(settings), traced.report(settings, found)
         Outputs(json).save(after)
         if html:
-            write_page(html, repr(found), {"With the plan": after._run(), "Without it": before._run()})
-    finish(found, "fits")
+            write_page(html, render(found), {"With the plan": after._run(), "Without it": before._run()})
+    finish(render(found), "fits")
 
 
 def run(plan: PlanFile, script: options.Script, arguments: options.ScriptArguments = None) -> None:
-    """Really train, under a plan, with no edit to the script.
+    """Train on the GPU under a plan, with no edit to the script.
 
     Example: memplan run plan.json train.py --batch-size 8
     """
-    Plan.load(plan)
+    codec.load(plan, PlanData)
     check_script(script)
-    os.execv(sys.executable, [sys.executable, "-P", "-m", "memplan._run", str(plan), str(script), *(arguments or [])])
+    os.execv(
+        sys.executable, [sys.executable, "-P", "-m", planned_run.__name__, str(plan), str(script), *(arguments or [])]
+    )
 
 
 def verify(
@@ -134,11 +153,10 @@ def verify(
 
     Example: memplan verify plan.json train.py --batch-size 8
     """
-    fields = Plan.load(plan).to_dict()
+    loaded = codec.load(plan, PlanData)
     check_script(script)
     check_outputs(script, json)
-    settings = Settings.parse("h100", None, "", steps, "balanced")
-    found = _verify.verify([str(script), *(arguments or [])], settings, fields, options.tell)
+    found = verification.verify([str(script), *(arguments or [])], loaded, parse_steps(steps), options.tell)
     if json:
-        write_json(json, found)
-    finish(_verify.render(found), "fits" if found["passed"] else "does_not_fit")
+        codec.save(json, found)
+    finish_check(verification.render(found), found.passed)

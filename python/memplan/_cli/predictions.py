@@ -1,4 +1,4 @@
-"""The commands that end in a report."""
+"""The `trace` command."""
 
 from __future__ import annotations
 
@@ -8,15 +8,16 @@ from typing import Annotated
 
 import typer
 
-from memplan._calibration import calibrate
+from memplan._base.errors import BadInput
 from memplan._cli import options
 from memplan._cli.outputs import Outputs
-from memplan._plan import Plan
-from memplan._settings import DEFAULT_STEPS, Settings
-from memplan._trace_ranks import trace_ranks
-from memplan._trace_script import trace_script
-from memplan._world import NODE_SIZE, World, assume_nccl
-from memplan.errors import BadInput
+from memplan._formats import codec
+from memplan._formats.plan import PlanData
+from memplan._tracing.calibration import calibrate
+from memplan._tracing.ranks import trace_ranks
+from memplan._tracing.script import trace_script
+from memplan._tracing.settings import DEFAULT_STEPS, parse_settings
+from memplan._tracing.world import NODE_SIZE, World, assume_nccl
 
 
 def trace(
@@ -45,8 +46,8 @@ def trace(
 
     Example: memplan trace --gpu h100 train.py --batch-size 8
     """
-    fields = Plan.load(plan).to_dict() if plan else None
-    settings = Settings.parse(gpu or (fields["gpu"] if fields else None), budget, allocator, steps, routing)
+    loaded = codec.load(plan, PlanData) if plan else None
+    settings = parse_settings(gpu or (loaded.gpu if loaded else None), budget, allocator, steps, routing)
     outputs = Outputs(json, html, save_trace, save_snapshot, save_perfetto).checked(script)
     world = World.parse(1 if world_size is None else world_size, node_size, nccl_memory, settings.gpu.total_memory)
     if world_size is not None:
@@ -56,10 +57,10 @@ def trace(
     elif rank:
         raise BadInput("--rank needs --world-size")
     else:
-        run = functools.partial(trace_script, script, arguments or [], settings, options.tell, fields)
+        run = functools.partial(trace_script, script, arguments or [], settings, options.tell, loaded)
         if measure:
             calibrate(run, settings.gpu, options.tell)
         # The script may have set up a process group by itself.
         assume_nccl((traced := run()).trace, world)
-        report = traced.report(settings, fields)
+        report = traced.report(settings, loaded)
     outputs.conclude(report)

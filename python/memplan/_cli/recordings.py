@@ -8,24 +8,30 @@ from typing import Annotated
 
 import typer
 
+from memplan._base.errors import BadInput
 from memplan._cli import options
-from memplan._cli.outputs import Outputs, check_outputs, finish
-from memplan._explain.explanation import explain_text, explain_trace, recorded_limit
-from memplan._explain.text import render
-from memplan._files import write_json
-from memplan._predict import build_report
-from memplan._recordings import open_recording
-from memplan._settings import Settings
-from memplan.errors import BadInput
+from memplan._cli.outputs import Outputs, check_outputs, finish_check
+from memplan._formats import codec
+from memplan._formats.trace_properties import properties_of
+from memplan._reports.explain.explanation import explain_text, explain_trace, recorded_limit
+from memplan._reports.explain.text import render
+from memplan._reports.prediction import build_report
+from memplan._reports.recordings import open_recording
+from memplan._tracing.settings import parse_settings
 
-Gpu = Annotated[str | None, typer.Option(metavar="NAME", help="Default: a trace's own, else the local GPU or h100.")]
+Gpu = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="The GPU to predict for. Default: the trace's own, else the local GPU or h100."),
+]
 
 
 def replay(
     file: Annotated[Path, typer.Argument(help="A PyTorch memory snapshot, or a trace from --save-trace.")],
     gpu: Gpu = None,
     budget: options.Budget = None,
-    allocator: Annotated[str | None, typer.Option(metavar="CONF", help="Default: the recorded run's.")] = None,
+    allocator: Annotated[
+        str | None, typer.Option(metavar="CONF", help="The allocator's settings. Default: the recorded run's.")
+    ] = None,
     device: options.Device = None,
     json: options.Json = None,
     html: options.Html = None,
@@ -41,14 +47,16 @@ def replay(
     saved = open_recording(file, device)
     if isinstance(saved, str):
         raise BadInput(f"{file} is not a memplan trace or a memory snapshot. `memplan explain` reads error messages")
-    allocator = saved.properties.get("allocator", "") if allocator is None else allocator
-    settings = Settings.parse(gpu or saved.gpu or None, budget, allocator, "all", "balanced")
+    allocator = properties_of(saved).allocator if allocator is None else allocator
+    settings = parse_settings(gpu or saved.gpu or None, budget, allocator)
     notes, cap = list(settings.assumptions), settings.budget
     if saved.gpu and settings.gpu.name != saved.gpu:
         notes.append(f"The trace was made for {saved.gpu}, and keeps that GPU's kernels and workspaces.")
     if gpu is None and budget is None and (found := recorded_limit(saved)):
-        cap = found[0]
-        notes += found[2] or ["The limit is the one under which the recorded run failed; --budget sets another."]
+        cap = found.bytes
+        notes += found.assumptions or [
+            "The limit is the one under which the recorded run failed; --budget sets another."
+        ]
     outputs.conclude(build_report(saved, settings.gpu, allocator, cap, notes))
 
 
@@ -72,8 +80,8 @@ def explain(
     if isinstance(saved, str):
         found = explain_text(saved)
     else:
-        settings = Settings.parse(gpu or saved.gpu or None, budget, "", "all", "balanced")
+        settings = parse_settings(gpu or saved.gpu or None, budget, "")
         found = explain_trace(saved, settings.gpu, bool(gpu or saved.gpu), settings.budget)
     if json:
-        write_json(json, found)
-    finish(render(found), "does_not_fit" if found["out_of_memory"] else "fits")
+        codec.save(json, found)
+    finish_check(render(found), not found.out_of_memory)

@@ -5,16 +5,16 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
-from memplan._build_check import check_torch
 from memplan._executor.link import Link, Span
-from memplan._executor.torch_internals import handles_of, with_handle
+from memplan._formats.plan import Section
+from memplan._torch.build_check import check_torch
+from memplan._torch.internals import handles_of, with_handle
 
 check_torch()
-from memplan._tracer import Decisions, Saved, Tape  # noqa: E402
+from memplan._native._tracer import Decisions, Saved, Tape  # noqa: E402
 
 __all__ = ["Activations", "Tape", "recording"]
 
@@ -39,19 +39,17 @@ class _Trip:
 
 
 class Activations:
-    def __init__(self, segments: list[dict[str, Any]]) -> None:
-        self._decisions = Decisions(
-            {each["module"]: (set(each["recompute"]), set(each["offload"])) for each in segments}
-        )
+    def __init__(self, sections: list[Section]) -> None:
+        self._decisions = Decisions({each.module: (set(each.recompute), set(each.offload)) for each in sections})
 
     def tape(self, link: Link, persistent: list[torch.Tensor]) -> Tape:
         return self._decisions.tape(str(link.device), handles_of(persistent), functools.partial(_Trip, link))
 
 
 @contextlib.contextmanager
-def recording(tape: Tape, segment: str) -> Iterator[None]:
+def recording(tape: Tape, section: str) -> Iterator[None]:
     with torch.autograd.graph.saved_tensors_hooks(functools.partial(with_handle, tape.pack), Saved.unpack):
-        tape.start(segment)
+        tape.start(section)
         try:
             yield
         finally:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -12,36 +11,39 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
+from memplan._base.errors import BadInput
+from memplan._base.patching import Function
 from memplan._executor.executor import Executor
-from memplan._executor.torch_internals import set_allocator
 from memplan._executor.weights import page_in
-from memplan.errors import BadInput
+from memplan._formats.plan import PlanData
+from memplan._torch.internals import set_allocator
+from memplan._torch.patches import intercept_every_call, intercept_new_optimizers
 
 _planned = WeakIdKeyDictionary()
 
 
-def _wrong_model(plan: dict[str, Any], model: nn.Module) -> str:
-    made_for = ", ".join(each["name"] for each in plan["models"])
+def _wrong_model(plan: PlanData, model: nn.Module) -> str:
+    made_for = ", ".join(each.name for each in plan.models)
     return (
         f"the plan was made for another model ({made_for}): the names, shapes, dtypes or trainability of this "
         f"{type(model).__name__}'s parameters differ. Plan again"
     )
 
 
-def limit_memory(plan: dict[str, Any], device: torch.device) -> Callable[[], None]:
+def limit_memory(plan: PlanData, device: torch.device) -> Callable[[], None]:
     """Sets the allocator and its cap as the plan was predicted. Returns what lifts the cap."""
-    set_allocator(plan["allocator"])
+    set_allocator(plan.allocator)
     before, total = (
         torch.cuda.get_per_process_memory_fraction(device),
         torch.cuda.get_device_properties(device).total_memory,
     )
-    if plan["cap"] is not None and plan["cap"] < before * total:
-        torch.cuda.set_per_process_memory_fraction(plan["cap"] / total, device)
+    if plan.cap is not None and plan.cap < before * total:
+        torch.cuda.set_per_process_memory_fraction(plan.cap / total, device)
     return lambda: torch.cuda.set_per_process_memory_fraction(before, device)
 
 
 def apply_to(
-    plan: dict[str, Any], model: nn.Module, optimizer: Optimizer | None, device: str | torch.device | None
+    plan: PlanData, model: nn.Module, optimizer: Optimizer | None, device: str | torch.device | None
 ) -> list[Callable[[], None]]:
     """Returns what undoes it, to be called in reverse."""
     if model in _planned:
@@ -54,11 +56,11 @@ def apply_to(
             raise BadInput(_wrong_model(plan, model))
         if first.is_meta:
             raise BadInput("the model is on the meta device, and has no weights to train: load them first")
-        if optimizer is None and plan["state"] and any(parameter.requires_grad for parameter in model.parameters()):
+        if optimizer is None and plan.state and any(parameter.requires_grad for parameter in model.parameters()):
             raise BadInput("this plan changes how the model is updated: pass the optimizer too")
         target = torch.empty(0, device=device or first.device).device
         if target.type == "cuda":
-            set_allocator(plan["allocator"])
+            set_allocator(plan.allocator)
         if device and executor.loader:
             executor.loader.move(model, target)
         elif device:
@@ -78,7 +80,6 @@ def apply_to(
 
 def attach(executor: Executor, before_adopting: Callable[[nn.Module], str | None] | None = None) -> None:
     """For the rest of the process. A model is adopted when it is first called."""
-    call, initialize = nn.Module.__call__, Optimizer.__init__
     seen, depth = WeakIdKeyDictionary(), threading.local()
     if executor.loader:
         executor.loader.spills = True
@@ -96,11 +97,10 @@ def attach(executor: Executor, before_adopting: Callable[[nn.Module], str | None
         else:
             for parameter in parameters:
                 page_in(parameter)
-        if executor.loader and len(executor.models) == len(executor.plan["models"]):
+        if executor.loader and len(executor.models) == len(executor.plan.models):
             executor.loader.spills = False
 
-    @functools.wraps(call)
-    def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def call_module(call: Function, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if getattr(depth, "inside", False):
             return call(module, *args, **kwargs)
         if module not in seen:
@@ -111,10 +111,9 @@ def attach(executor: Executor, before_adopting: Callable[[nn.Module], str | None
         finally:
             depth.inside = False
 
-    @functools.wraps(initialize)
-    def initialize_optimizer(optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> None:
+    def initialize_optimizer(initialize: Function, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> None:
         initialize(optimizer, *args, **kwargs)
         executor.watch(optimizer)
 
-    nn.Module.__call__ = call_module  # type: ignore[method-assign]
-    Optimizer.__init__ = initialize_optimizer  # type: ignore[method-assign, assignment]
+    intercept_every_call(call_module)
+    intercept_new_optimizers(initialize_optimizer)

@@ -5,15 +5,15 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 from concurrent.futures import Executor, Future
-from typing import Any
 
 import torch
 
 from memplan._executor.link import Link, Span, Transfer
 from memplan._executor.paged import LooseHome, Paged, Place, Spent
 from memplan._executor.partial_step import PartialStep, Update
-from memplan._executor.torch_internals import is_dense, version, view_of
 from memplan._executor.weights import ChunkHome
+from memplan._formats.plan import ChunkPlacement
+from memplan._torch.internals import is_dense, version, view_of
 
 
 class Mirror:
@@ -55,11 +55,11 @@ _WEIGHT, _GRADIENT = " weight", " gradient"
 
 
 class Chunk:
-    def __init__(self, link: Link, members: list[Member], plan: dict[str, Any], is_oversize: bool) -> None:
+    def __init__(self, link: Link, members: list[Member], placement: ChunkPlacement, is_oversize: bool) -> None:
         self._link, self.members, self.is_oversize = link, members, is_oversize
-        self.on_cpu, self._overlaps = plan["update"] != "gpu", plan["update"] == "cpu_overlapped"
-        self.gradients_on_host = plan["gradients"] == "host" or self.on_cpu
-        self.state_on_host = plan["state"] == "host" or self.on_cpu
+        self.on_cpu, self._overlaps = placement.update != "gpu", placement.update == "cpu_overlapped"
+        self.gradients_on_host = placement.gradients == "host" or self.on_cpu
+        self.state_on_host = placement.state == "host" or self.on_cpu
         self._arriving: list[Transfer] = []
         self._overlapped: Future[list[Transfer]] | None = None
 

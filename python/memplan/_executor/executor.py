@@ -13,29 +13,27 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from memplan._base.errors import BadInput
 from memplan._executor import structure
 from memplan._executor.activations import Activations, Tape, recording
 from memplan._executor.chunk import Chunk, Member
+from memplan._executor.fallbacks import implementation_of
 from memplan._executor.heads import Heads
 from memplan._executor.link import Link
 from memplan._executor.loading import Loader
-from memplan._executor.micro_batches import in_micro_batches
 from memplan._executor.paged import Paged
 from memplan._executor.partial_step import is_separable
 from memplan._executor.projection import Use, refuse_if_late
-from memplan._executor.token_chunks import in_token_chunks
-from memplan._executor.torch_internals import (
+from memplan._executor.updates import Updates
+from memplan._executor.weights import Pager, page_in, plain_state
+from memplan._formats.plan import FALLBACKS, ChunkPlacement, PlanData, StatePlacement
+from memplan._torch.internals import (
     has_saved_tensor_hooks,
     in_backward,
-    intercept_calls,
     on_state_dict,
     own_tensors,
 )
-from memplan._executor.updates import Updates
-from memplan._executor.weights import Pager, page_in, plain_state
-from memplan.errors import BadInput
-
-Fields = dict[str, Any]
+from memplan._torch.patches import intercept_calls
 
 
 class _Pass(threading.local):
@@ -44,21 +42,24 @@ class _Pass(threading.local):
 
 
 class Executor:
-    def __init__(self, plan: Fields, make_link: Callable[[torch.device], Link] = Link) -> None:
+    def __init__(self, plan: PlanData, make_link: Callable[[torch.device], Link] = Link) -> None:
         self.plan = plan
         self.link_for = functools.cache(make_link)
         self.models: dict[str, nn.Module] = {}
         self._parts: dict[nn.Module, list[nn.Module]] = {}
-        self._activations = Activations(plan["segments"]) if plan["segments"] else None
-        loss_rows = {each["module"]: each["rows"] for each in plan["chunked_losses"]}
-        self._heads = Heads(loss_rows, self._update_count, self.on_logits)
-        self._token_rows = {each["module"]: each["rows"] for each in plan["token_chunks"]}
-        self._batch_rows = {each["module"]: each["rows"] for each in plan["micro_batches"]}
-        self._state: Fields = plan["state"] or {"chunks": []}
-        self._paged_chunks = sum(chunk["weights"] == "host" for chunk in self._state["chunks"])
-        self.loader = Loader(self.link_for) if self._paged_chunks else None
+        self._activations = Activations(plan.sections) if plan.sections else None
+        self._heads = Heads(
+            {each.module: each.rows for each in plan.chunked_losses}, self._update_count, self.on_logits
+        )
+        # Where two fallbacks name one module, the later one holds.
+        self._fallbacks = {
+            each.module: (implementation_of(fallback.field), each.rows)
+            for fallback in FALLBACKS
+            for each in fallback.rows_in(plan)
+        }
+        self.loader = Loader(self.link_for) if plan.state and plan.state.paged_chunks else None
         self._pager: Pager | None = None
-        self._unassigned: list[tuple[Fields, list[torch.Tensor]]] = []
+        self._unassigned: list[tuple[ChunkPlacement, list[torch.Tensor]]] = []
         self._optimizers: list[weakref.ref[Optimizer]] = []
         self._updates: dict[int, Updates] = {}
         self._pass = _Pass()
@@ -67,25 +68,25 @@ class Executor:
     def name_for(self, model: nn.Module) -> str | None:
         """The plan's name for it, if the plan has such a model that is not taken."""
         signature = structure.signature_of(model)
-        wanted = (each["name"] for each in self.plan["models"] if each["signature"] == signature)
+        wanted = (each.name for each in self.plan.models if each.signature == signature)
         return next((name for name in wanted if name not in self.models), None)
 
     def adopt(self, model: nn.Module, name: str) -> None:
         self.models[name], self._parts[model] = model, list(model.modules())
         self._place_weights(model, name)
         self._heads.adopt(model, name)
-        blocks = set(map(id, structure.blocks_of(model)))
+        starts = set(map(id, structure.section_starts(model)))
         for path, module in model.named_modules(prefix=name):
             # A script may call a part of the model rather than the whole.
-            leads_to_blocks = any(id(inner) in blocks for inner in module.modules())
-            if module is model or leads_to_blocks or self.intercepts(path, module):
+            leads_to_sections = any(id(inner) in starts for inner in module.modules())
+            if module is model or leads_to_sections or self.intercepts(path):
                 self._undo.append(
-                    intercept_calls(module, functools.partial(self._call, model, module, path, id(module) in blocks))
+                    intercept_calls(module, functools.partial(self._call, model, module, path, id(module) in starts))
                 )
         self._assign_chunks()
 
-    def intercepts(self, path: str, module: nn.Module) -> bool:
-        return path in self._heads.rows or path in self._token_rows or path in self._batch_rows
+    def intercepts(self, path: str) -> bool:
+        return path in self._heads.rows or path in self._fallbacks
 
     def watch(self, optimizer: Optimizer) -> None:
         self._optimizers.append(weakref.ref(optimizer))
@@ -102,16 +103,16 @@ class Executor:
             if isinstance(p, Paged) or structure.is_pageable(m, p)
         }
         paged: set[int] = set()
-        for chunk in self._state["chunks"]:
-            if not (members := [parameters[each] for each in chunk["parameters"] if each in parameters]):
+        state = self.plan.state
+        for chunk in state.chunks if state else ():
+            if not (members := [parameters[each] for each in chunk.parameters if each in parameters]):
                 continue
             self._unassigned.append((chunk, list(members)))
-            if chunk["weights"] == "host" and (weights := [p for p in members if id(p) in movable]):
+            if chunk.weights == "host" and (weights := [p for p in members if id(p) in movable]):
                 if self._pager is None:
-                    state, link = self._state, self.link_for(weights[0].device)
-                    self._pager = Pager(
-                        link, state["chunk_bytes"], self._paged_chunks, state["slots"], state["prefetch"]
-                    )
+                    assert state
+                    link = self.link_for(weights[0].device)
+                    self._pager = Pager(link, state.chunk_bytes, state.paged_chunks, state.slots, state.prefetch)
                 self._pager.fill(weights)
                 paged.update(map(id, weights))
         for parameter in parameters.values():
@@ -122,7 +123,9 @@ class Executor:
 
     def _assign_chunks(self) -> None:
         """An optimizer may be made after the model's first call."""
-        for optimizer in self.optimizers() if self._unassigned else ():
+        if not (state := self.plan.state) or not self._unassigned:
+            return
+        for optimizer in self.optimizers():
             groups = {id(p): number for number, group in enumerate(optimizer.param_groups) for p in group["params"]}
             for chunk, parameters in self._unassigned:
                 members = [
@@ -131,17 +134,16 @@ class Executor:
                 parameters[:] = [p for p in parameters if id(p) not in groups and p.requires_grad]
                 if members:
                     link = self.link_for(members[0].parameter.device)
-                    is_oversize = any(member.parameter.nbytes > self._state["chunk_bytes"] for member in members)
-                    self._updates_of(optimizer, link).add(Chunk(link, members, chunk, is_oversize))
+                    is_oversize = any(member.parameter.nbytes > state.chunk_bytes for member in members)
+                    self._updates_of(optimizer, link, state).add(Chunk(link, members, chunk, is_oversize))
             self._unassigned = [each for each in self._unassigned if each[1]]
 
-    def _updates_of(self, optimizer: Optimizer, link: Link) -> Updates:
+    def _updates_of(self, optimizer: Optimizer, link: Link, state: StatePlacement) -> Updates:
         if id(optimizer) not in self._updates:
             if not is_separable(optimizer):
                 raise BadInput(f"the plan was made for another optimizer than {type(optimizer).__name__}: plan again")
-            state = self._state
             self._updates[id(optimizer)] = Updates(
-                link, optimizer, state["update_in_backward"], state["fused"], self._end_step
+                link, optimizer, state.update_in_backward, state.fused, self._end_step
             )
         return self._updates[id(optimizer)]
 
@@ -149,8 +151,8 @@ class Executor:
         if self._pager:
             self._pager.end_step()
 
-    def check_inputs(self, path: str, args: tuple[Any, ...], kwargs: Fields) -> None:
-        planned = self.plan["inputs"].get(path, {}).get("training" if torch.is_grad_enabled() else "evaluation", {})
+    def check_inputs(self, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        planned = self.plan.inputs.get(path, {}).get(structure.current_mode(), {})
         for key, found in structure.extents_of(args, kwargs).items() if planned else ():
             if key in planned and any(size > most for size, most in zip(found, planned[key], strict=False)):
                 raise BadInput(
@@ -181,7 +183,7 @@ class Executor:
         model: nn.Module,
         module: nn.Module,
         path: str,
-        is_block: bool,
+        starts_section: bool,
         call: Callable[..., Any],
         /,
         *args: Any,
@@ -191,18 +193,17 @@ class Executor:
             self.check_inputs(path, args, kwargs)
             with self._outermost(model, path), self._heads.watching(module):
                 return self.run_module(module, path, call, args, kwargs)
-        if is_block and (tape := self._pass.tape):
-            tape.next_segment(path)
+        if starts_section and (tape := self._pass.tape):
+            tape.next_section(path)
         with self._heads.watching(module):
             return self.run_module(module, path, call, args, kwargs)
 
     def run_module(
-        self, module: nn.Module, path: str, call: Callable[..., Any], args: tuple[Any, ...], kwargs: Fields
+        self, module: nn.Module, path: str, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        if path in self._batch_rows:
-            return in_micro_batches(module, call, self._batch_rows[path], args, kwargs)
-        if path in self._token_rows:
-            return in_token_chunks(call, self._token_rows[path], args, kwargs)
+        if path in self._fallbacks:
+            fallback, rows = self._fallbacks[path]
+            return fallback.run(module, call, rows, args, kwargs)
         return self._heads.call(module, path, call, args, kwargs)
 
     def _update_count(self) -> int:

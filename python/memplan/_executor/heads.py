@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from memplan._executor.lazy_logits import LazyLogits
 from memplan._executor.projection import Projection, Use
 from memplan._executor.shared_hooks import SharedHooks
-from memplan._executor.torch_internals import base_of, has_hooks, saved_tensor_hooks, without_function_mode
+from memplan._torch.internals import base_of, has_hooks, saved_tensor_hooks, without_function_mode
 
 _PRODUCTS = (torch.matmul, torch.mm, torch.Tensor.matmul, torch.Tensor.mm, torch.Tensor.__matmul__)
 Project = Callable[[str, tuple[Any, Any, Any]], LazyLogits]

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from memplan._executor.chunked_loss import Loss, ProjectedLoss, Transform, dtype_after, gradients_of, whole_logits
+from memplan._base.errors import Unsupported
 from memplan._executor.projection import Projection, Use
-from memplan._executor.torch_internals import as_plain_tensors, tree_map_only, wrapper
-from memplan.errors import Unsupported
+from memplan._executor.tiled_loss import Loss, ProjectedLoss, Transform, dtype_after, gradients_of, whole_logits
+from memplan._torch.internals import as_plain_tensors, tree_map_only, wrapper
 
 _METADATA = {
     "shape",

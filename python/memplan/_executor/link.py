@@ -8,8 +8,8 @@ from collections.abc import Iterable
 import numpy as np
 import torch
 
-from memplan import runtime
-from memplan._executor.torch_internals import current_stream, stream_with_id
+from memplan._native import _runtime as runtime
+from memplan._torch.internals import current_stream, stream_with_id
 
 
 @dataclasses.dataclass(frozen=True)

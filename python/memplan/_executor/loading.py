@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from memplan._base.errors import Unsupported
 from memplan._executor.link import Link
 from memplan._executor.paged import LooseHome, Paged
 from memplan._executor.shared_hooks import SharedHooks
 from memplan._executor.structure import is_pageable
-from memplan._executor.torch_internals import wrap_moves
 from memplan._executor.weights import page_in, page_out
-from memplan.errors import Unsupported
+from memplan._torch.patches import intercept_moves
 
 
 class Loader:
@@ -64,5 +64,5 @@ def _move(
 
 
 _hooks = SharedHooks[Loader](
-    lambda: [wrap_moves(_move), nn.modules.module.register_module_parameter_registration_hook(_spill).remove]
+    lambda: [intercept_moves(_move), nn.modules.module.register_module_parameter_registration_hook(_spill).remove]
 )

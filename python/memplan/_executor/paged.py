@@ -12,8 +12,9 @@ from typing import Any
 
 import torch
 
+from memplan._base.errors import Unsupported
 from memplan._executor.link import Host, Link, Span
-from memplan._executor.torch_internals import (
+from memplan._torch.internals import (
     allow_foreach,
     become,
     is_view,
@@ -24,7 +25,6 @@ from memplan._executor.torch_internals import (
     wrapper,
     written_tensors,
 )
-from memplan.errors import Unsupported
 
 
 class Home(abc.ABC):

@@ -9,8 +9,10 @@ from typing import Any
 
 import torch
 
-from memplan._executor.torch_internals import unhooked_step
+from memplan._torch.internals import unhooked_step
 
+# One of an optimizer's `param_groups`, whose keys are the optimizer's own.
+GroupSettings = dict[str, Any]
 _SEPARABLE = re.compile("Ada(delta|factor|grad|m|mW|max)|A?SGD|Muon|[NR]Adam|RMSprop|Rprop")
 
 
@@ -30,7 +32,7 @@ def can_fuse(optimizer: torch.optim.Optimizer) -> bool:
     return isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW) and unset and real
 
 
-def settings_of(group: dict[str, Any]) -> dict[str, Any]:
+def settings_of(group: GroupSettings) -> GroupSettings:
     return {key: value for key, value in group.items() if key != "params"}
 
 
@@ -60,7 +62,7 @@ class PartialStep:
 
     def run(self, updates: list[Update]) -> None:
         optimizer, device = self._optimizer, updates[0].weight.device
-        groups: list[dict[str, Any]] = [group | {"params": []} for group in self._groups]
+        groups: list[GroupSettings] = [group | {"params": []} for group in self._groups]
         optimizer.state = collections.defaultdict(dict)
         for update in updates:
             update.weight.grad = update.gradient

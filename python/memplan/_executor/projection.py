@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from memplan._executor.torch_internals import version
-from memplan.errors import Unsupported
+from memplan._base.errors import Unsupported
+from memplan._torch.internals import version
 
 
 class Use(enum.Enum):

@@ -9,12 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from memplan._executor.torch_internals import is_dense, keystr, tree_flatten_with_path
+from memplan._formats.plan import Extents
+from memplan._torch.internals import is_dense, keystr, tree_flatten_with_path
 
 _SMALLEST_PAGED_BYTES = 64 << 10
 _CONTAINERS = (nn.ModuleList, nn.Sequential)
-# For each tensor among a call's arguments: its most elements, then its largest size in each dimension.
-Extents = dict[str, list[int]]
 
 
 def _weights(module: nn.Module) -> int:
@@ -30,22 +29,23 @@ def _repeats(module: nn.Module) -> bool:
     return isinstance(module, _CONTAINERS) and len(kinds) > len(set(kinds))
 
 
-def blocks_of(module: nn.Module, is_root: bool = True) -> Iterator[nn.Module]:
-    """The modules at which a new segment starts: a model's repeated layers, and what stands beside them."""
+def section_starts(module: nn.Module, is_root: bool = True) -> Iterator[nn.Module]:
+    """The modules at which a new section starts: a model's repeated layers, and what stands beside them."""
     children = [child for child in module.children() if _weights(child)]
     in_container = isinstance(module, _CONTAINERS)
-    # Stages differ in width and hold the layers. Layers are mostly alike, and may hold experts.
-    are_stages = len(set(map(_weights, children))) == len(children)
+    # A vision model has groups of layers, each of another width, and those are opened up. A list of layers that are
+    # mostly alike is not, even if each holds a list of experts.
+    are_groups = len(set(map(_weights, children))) == len(children)
     for position, child in enumerate(children):
         if not is_composite(child):
             if (in_container and position % 2 == 0) or (is_root and not in_container):
                 yield child
             continue
-        holds_layers = any(map(_repeats, child.modules())) and (are_stages or not in_container)
+        holds_layers = any(map(_repeats, child.modules())) and (are_groups or not in_container)
         is_flat = isinstance(child, nn.ModuleList | nn.ModuleDict) or (
             isinstance(child, nn.Sequential) and len(child) > 8
         )
-        yield from blocks_of(child, False) if holds_layers or is_flat else [child]
+        yield from section_starts(child, False) if holds_layers or is_flat else [child]
 
 
 def signature_of(model: nn.Module) -> str:
@@ -74,6 +74,11 @@ def bare_projection_of(model: nn.Module) -> nn.Parameter | None:
     widest = max((linear.out_features for linear in linears), default=0)
     tall = [p for p in model.parameters() if p.dim() == 2 and max(p.shape) >= max(2 * min(p.shape), widest + 1)]
     return max(tall, key=lambda p: max(p.shape), default=None)
+
+
+def current_mode() -> str:
+    """The key under which a plan lists the inputs of a call that is made now."""
+    return "training" if torch.is_grad_enabled() else "evaluation"
 
 
 def extents_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Extents:

@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from memplan._base.errors import Unsupported
 from memplan._executor.chunk import Chunk, Member, is_movable
 from memplan._executor.link import Link, Transfer
 from memplan._executor.paged import Paged, Spent
-from memplan._executor.partial_step import PartialStep, can_fuse, settings_of
-from memplan._executor.torch_internals import unobserved
-from memplan.errors import Unsupported
+from memplan._executor.partial_step import GroupSettings, PartialStep, can_fuse, settings_of
+from memplan._torch.internals import unobserved
 
 
 def _on_gradient(owner: weakref.ref[Updates], number: int, _: torch.Tensor) -> None:
@@ -46,7 +46,7 @@ class Updates:
         self._on_cpu: list[Future[list[Transfer]]] = []
         self._to_overlap: list[tuple[Chunk, list[Member]]] = []
         self._hidden: list[tuple[torch.Tensor, torch.Tensor]] = []
-        self._applied_with: list[dict[str, Any]] | None = None
+        self._applied_with: list[GroupSettings] | None = None
         self._loading: list[tuple[Chunk, Member, str, torch.Tensor]] = []
         self._hooks = [
             optimizer.register_step_pre_hook(self._before_step),

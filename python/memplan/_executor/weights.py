@@ -9,13 +9,12 @@ from typing import Any
 
 import torch
 
-from memplan import runtime
+from memplan._base.errors import BadInput, OutOfMemory
 from memplan._executor.link import Host, Link, Span
 from memplan._executor.paged import Home, LooseHome, Paged, Place
-from memplan._executor.torch_internals import become, unobserved
-from memplan.errors import BadInput
+from memplan._formats.plan import CHUNK_ALIGNMENT
+from memplan._torch.internals import become, unobserved
 
-_ALIGNMENT = 512
 _LONGEST_ORDER = 20_000
 
 
@@ -64,7 +63,7 @@ class ChunkHome(Home):
         stream = self.link.stream(self.link.current())
         try:
             offset = store.acquire(self._number, stream).ptr - pager.slots.data_ptr()
-        except runtime.OutOfMemory:
+        except OutOfMemory:
             # One op uses more chunks than there are slots.
             with LooseHome(self.link, self._host()).on_device(modifies) as visit:
                 yield visit
@@ -116,7 +115,7 @@ class Pager:
                 if not self.link.is_traced:
                     paged.on_host().copy_(parameter.on_host() if isinstance(parameter, Paged) else parameter)
                 become(parameter, paged)
-            offset += -(-parameter.nbytes // _ALIGNMENT) * _ALIGNMENT
+            offset += -(-parameter.nbytes // CHUNK_ALIGNMENT) * CHUNK_ALIGNMENT
 
     def note_use(self, chunk: int) -> None:
         if self._used[-1:] != [chunk] and len(self._used) < _LONGEST_ORDER:

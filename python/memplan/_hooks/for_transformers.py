@@ -9,9 +9,10 @@ from typing import Any
 import torch
 import transformers
 
-from memplan._executor.torch_internals import intercept_calls
+from memplan._base.patching import intercept
 from memplan._hooks.rehearsal import Rehearsal
 from memplan._hooks.watcher import Watcher
+from memplan._torch.patches import intercept_calls
 
 
 class TrainerCallback(Watcher, transformers.TrainerCallback):
@@ -36,14 +37,15 @@ class TrainerCallback(Watcher, transformers.TrainerCallback):
                 self._stop(error)
                 raise
 
-        def explain_and_report(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
+        def explain_and_report(
+            report: Callable[..., Any], kind: type[BaseException], error: BaseException, traceback: Any
+        ) -> None:
             report(kind, error, traceback)
             self._stop(error)
 
         # Trainer may start again after an error, with a smaller batch.
         self.on_train_end(args, state, control)
-        report, sys.excepthook = sys.excepthook, explain_and_report
-        self._undo = [intercept_calls(model, call_model), lambda: setattr(sys, "excepthook", report)]
+        self._undo = [intercept_calls(model, call_model), intercept(sys, "excepthook", explain_and_report)]
         self._start(model, optimizer)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:

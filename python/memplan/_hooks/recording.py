@@ -11,13 +11,14 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from memplan import _core, _tracer
-from memplan._files import printable
-from memplan._gpus import choose_gpu
-from memplan._predict import build_report
-from memplan._scenarios import without_limit
-from memplan._settings import allocator_from
-from memplan.report import Report
+from memplan._base.allocator_settings import allocator_from
+from memplan._base.text import printable
+from memplan._formats.trace_properties import properties_of, update_properties
+from memplan._gpus.catalog import choose_gpu
+from memplan._native import _core, _tracer
+from memplan._reports.prediction import build_report
+from memplan._reports.report import Report
+from memplan._reports.scenarios import without_limit
 
 Listener = Callable[[int, int, int], None]
 
@@ -96,10 +97,7 @@ class Recording:
         trace = _core.Trace.decode(self.log.snapshot(self.gpu.name))
         allocator = allocator_from(os.environ)
         replayed = _core.replay(trace, without_limit(allocator))["reserved"]
-        trace.properties = {
-            "allocator": printable(allocator),
-            "unexplained": str(max(0, self.log.peaks()[1] - replayed)),
-        }
+        update_properties(trace, allocator=printable(allocator), unexplained=max(0, self.log.peaks()[1] - replayed))
         where = "" if self._device.type == "cuda" else " It ran on the CPU, whose kernels allocate differently."
         note = "This is a recording of a real run, whose sizes are those of the allocator's blocks."
         trace.assumptions = [note + where, *trace.assumptions]
@@ -110,7 +108,7 @@ class Recording:
         notes = [*self._notes, "Both peaks are measured. The rest is from a replay, which starts with an empty cache."]
         limit = limit_of(self._device)
         budget = limit if limit and limit <= self.gpu.total_memory - self.gpu.context else None
-        report = build_report(trace, self.gpu, trace.properties["allocator"], budget, notes)
+        report = build_report(trace, self.gpu, properties_of(trace).allocator, budget, notes)
         seconds = (ends[-1] - ends[0]) / (len(ends) - 1) if ends[1:] else None
         return report._with(
             peak_allocated=allocated,

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from memplan._executor.torch_internals import tree_leaves, tree_map_only
+from memplan._torch.internals import tree_leaves, tree_map_only
 
 
 def _stand_in(tensor: torch.Tensor) -> torch.Tensor:

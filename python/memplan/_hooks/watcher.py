@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from memplan import _trace_step
-from memplan._hooks.profile import Profile
+from memplan._api.step import trace
+from memplan._base.errors import DoesNotFit, MemplanError
+from memplan._hooks.profiler import Profiler
 from memplan._hooks.recording import gpu_name, limit_of
 from memplan._hooks.rehearsal import Rehearsal, inner_optimizer, unwrapped
-from memplan.errors import DoesNotFit, MemplanError
-from memplan.report import Report
+from memplan._reports.report import Report
 
 
 class Watcher:
@@ -25,7 +25,7 @@ class Watcher:
 
     def __init__(self, *, check: bool = True, steps: int = 3, budget: str | int | None = None, **options: Any) -> None:
         self._checks, self._steps, self._budget, self._options = check, steps, budget, options
-        self._profile: Profile | None = None
+        self._profile: Profiler | None = None
         self.predicted: Report | None = None
         self.measured: Report | None = None
 
@@ -35,7 +35,7 @@ class Watcher:
         try:
             with unwrapped(model):
                 inner = inner_optimizer(optimizer)
-                self.predicted = _trace_step.trace(model, inner, step, gpu=gpu, budget=budget, steps=3)
+                self.predicted = trace(model, inner, step, gpu=gpu, budget=budget, steps=3)
         except MemplanError as error:
             warnings.warn(f"memplan could not check whether the run fits: {error}", stacklevel=2)
             return
@@ -45,7 +45,7 @@ class Watcher:
 
     def _start(self, model: nn.Module, optimizer: torch.optim.Optimizer | None) -> None:
         if self._steps and self._profile is None and self.measured is None:
-            self._profile = Profile(model, optimizer, **self._options).__enter__()
+            self._profile = Profiler(model, optimizer, **self._options).__enter__()
 
     def _end_step(self) -> None:
         if self._profile:

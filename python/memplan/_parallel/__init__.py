@@ -1,1 +1,1 @@
-"""Layouts over many GPUs: finding them, and setting them up with torch.distributed."""
+"""Finds layouts over many GPUs, and exports them as other frameworks' settings."""

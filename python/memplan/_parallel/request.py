@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 
-from memplan._model_config import parse_count
-from memplan._settings import Settings
-from memplan._sizes import parse_size
-from memplan._world import World
-from memplan.errors import BadInput
+from memplan._base.allocator_settings import EXPANDABLE
+from memplan._base.errors import BadInput
+from memplan._base.sizes import parse_count, parse_size
+from memplan._formats.job import Dtype, Settings
+from memplan._formats.layouts import HalfDtype
+from memplan._parallel.workload import Cluster
+from memplan._tracing.world import World
 
-# What a ring gets of NVLink, in bytes a second: four fifths of the published rate in one direction.
+# What a ring collective reaches over NVLink, in bytes a second: four fifths of the published one-way rate.
 _NVLINK = {"h100": 360e9, "h200": 360e9, "b200": 720e9, "a100": 240e9, "v100": 120e9}
 _NETWORK = 50e9
 
@@ -24,11 +26,11 @@ class Request:
     settings: Settings
     world: World
     batch: int
-    degrees: dict[str, int]  # those that the user fixed
+    fixed_degrees: dict[str, int]  # by name; the search chooses the others
     node_rate: float
     network_rate: float
-    mixed_precision: str | None
-    is_portable: bool = False  # to Accelerate or DeepSpeed
+    mixed_precision: HalfDtype | None
+    is_portable: bool = False  # only layouts that Accelerate or DeepSpeed can express
 
     @staticmethod
     def parse(
@@ -37,7 +39,7 @@ class Request:
         batch: str | int,
         degrees: dict[str, int | None],
         links: tuple[str | int | None, str | int | None],
-        mixed_precision: str | None,
+        mixed_precision: Dtype | None,
     ) -> Request:
         if mixed_precision == "float16":
             raise BadInput("a layout has no GradScaler, so it cannot use fp16 mixed precision: use bf16")
@@ -55,15 +57,21 @@ class Request:
 
     @property
     def allocator(self) -> str:
-        return "expandable_segments:True" if self.settings.allocator is None else self.settings.allocator
+        return EXPANDABLE if self.settings.allocator is None else self.settings.allocator
 
-    def cluster(self) -> tuple[float, ...]:
-        return self.world.node_size, self.node_rate, self.network_rate, self.settings.gpu.to_host_gb_per_second * 1e9
+    @property
+    def cluster(self) -> Cluster:
+        return Cluster(
+            node_size=self.world.node_size,
+            node_rate=self.node_rate,
+            network_rate=self.network_rate,
+            host_rate=self.settings.gpu.to_host_gb_per_second * 1e9,
+        )
 
     def limit(self, communicators: int) -> int:
-        """What a rank may surely reserve."""
+        """What a rank with so many communicators can reserve, even if the context and NCCL take their most."""
         gpu, nccl = self.settings.gpu, self.world.nccl_bytes + self.world.nccl_margin
-        free = gpu.total_memory - gpu.context - gpu.context_margin - communicators * nccl
+        free = gpu.surely_free - communicators * nccl
         return max(0, min(free, self.settings.budget or free))
 
     def assumptions(self) -> list[str]:

@@ -2,26 +2,35 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TypeAlias
 
-from memplan import _core
-from memplan._parallel.layout import DEGREES, FORMAT, Layouts
-from memplan._parallel.parts import Survey
+from msgspec.structs import replace
+
+from memplan._base.errors import ScriptFailed
+from memplan._base.sizes import format_size
+from memplan._formats.job import LayoutProgram, ParallelSurveyProgram, Rank, UnsplitModel
+from memplan._formats.layouts import Degrees, LayoutData, LayoutsData, Rejection, StageData
+from memplan._native import _core
+from memplan._parallel.parts import ModelCosts
 from memplan._parallel.request import Request
-from memplan._scenarios import scenario_for
-from memplan._sizes import format_size
-from memplan._trace_script import Traced
-from memplan.errors import ScriptFailed
+from memplan._parallel.text import degrees_text
+from memplan._parallel.workload import Variant, Workload
+from memplan._reports.scenarios import scenario_for
+from memplan._tracing.traced import Traced
+from memplan._tracing.warm import WarmTracer
 
-Fields = dict[str, Any]
-Degrees = tuple[int, int, int, int]
+# For each choice of degrees: its best layout, or why it has none.
+Outcomes: TypeAlias = dict[Degrees, LayoutData | str]
+Order: TypeAlias = Callable[[LayoutData], tuple[float, ...]]
+
 _FINALISTS = 2
 _MOST_ATTEMPTS = 8
+# If nothing fits by the model, its peaks are scaled by this, so that the near misses get a trace.
 _OPTIMISM = 0.75
 _LARGEST_MICRO_BATCH = 64
-_MODULES = ["torch.distributed.fsdp", "torch.distributed.pipelining", "memplan._worker.sharded_jobs"]
 
 
 def _divisors(number: int) -> list[int]:
@@ -29,229 +38,234 @@ def _divisors(number: int) -> list[int]:
     return sorted({*small, *(number // each for each in small)})
 
 
-def _factorings(gpus: int) -> Iterator[Degrees]:
+def factorings(gpus: int) -> Iterator[Degrees]:
     for pp in _divisors(gpus):
         for tp in _divisors(gpus // pp):
-            yield from ((dp, gpus // pp // tp // dp, tp, pp) for dp in _divisors(gpus // pp // tp))
+            data_parallel = gpus // pp // tp
+            yield from (Degrees(dp=dp, shard=data_parallel // dp, tp=tp, pp=pp) for dp in _divisors(data_parallel))
 
 
-def _named(degrees: Degrees) -> Fields:
-    return dict(zip(DEGREES, degrees, strict=True))
+def _fitting(found: Outcomes) -> list[LayoutData]:
+    return [each for each in found.values() if isinstance(each, LayoutData)]
 
 
-def _fitting(found: dict[Degrees, Fields | str]) -> dict[Degrees, Fields]:
-    return {degrees: each for degrees, each in found.items() if isinstance(each, dict)}
+def _by_speed(layout: LayoutData) -> tuple[float]:
+    return (layout.seconds_per_step,)
 
 
-def _seconds(layout: Fields) -> float:
-    return float(layout["seconds_per_step"])
+@dataclasses.dataclass(frozen=True)
+class _Confirmation:
+    worst_rank: Traced
+    traced_over_modelled: float  # the highest ratio of peaks among the traced stages
 
 
 class Search:
-    """`run` traces one of _worker/sharded_jobs.py."""
-
-    def __init__(self, run: Callable[..., Traced], request: Request, tell: Callable[[str], None]) -> None:
-        self._run, self._request, self._tell = run, request, tell
-        self.survey = Survey(run(sharded={"mixed_precision": request.mixed_precision}, modules=_MODULES))
-        self._workloads: dict[int, tuple[_core.Workload, list[tuple[int, str]]]] = {}
-        self._broken: dict[tuple[str, int], str] = {}  # by a degree's name and value
-        self._traced: dict[Degrees, tuple[float, Traced]] = {}  # traced over modelled, and the worst rank
-        self._understated = 1.0  # the most by which a trace has passed the model
+    def __init__(self, tracer: WarmTracer, model: UnsplitModel, request: Request, tell: Callable[[str], None]) -> None:
+        self._tracer, self._model, self._request, self._tell = tracer, model, request, tell
+        self.costs = ModelCosts(tracer.trace(ParallelSurveyProgram(model, request.mixed_precision)))
+        self._workloads: dict[int, tuple[_core.Workload, list[Variant]]] = {}  # by tensor degree
+        self._broken: dict[tuple[str, int], str] = {}  # the errors that traces met, by a degree's name and value
+        self._confirmations: dict[Degrees, _Confirmation] = {}
+        # Modelled peaks are multiplied by this. It grows each time that a trace shows the model to be too low.
+        self._correction = 1.0
 
     def _obstacle(self, degrees: Degrees) -> str | None:
-        (dp, shard, tp, pp), facts, batch = degrees, self.survey.facts, self._request.batch
-        layers = len(self.survey.anatomy["layers"])
-        if tp > 1 and not self.survey.anatomy["tensor_plan"]:
+        """Why no layout can have these degrees, whatever its memory."""
+        anatomy, facts, batch = self.costs.anatomy, self.costs.facts, self._request.batch
+        if degrees.tp > 1 and not anatomy.tensor_styles:
             return "the model has no tensor-parallel plan over plain linear layers"
-        for what, count in facts["divisors"].items():
-            if count % tp:
-                return f"tp {tp} does not divide the {count} {what}"
-        if pp > 1 and (self._request.is_portable or facts["pipeline_obstacle"]):
-            return (
-                f"no pipeline can be made: {facts['pipeline_obstacle'] or 'the exported settings cannot express one'}"
-            )
-        if pp > max(1, layers):
-            return f"there are more stages than the {layers} layers"
-        if batch % (dp * shard):
-            return f"the batch of {batch} does not divide among {dp * shard} data-parallel ranks"
-        if batch // (dp * shard) < pp:
+        for divisor in facts.divisors:
+            if divisor.count % degrees.tp:
+                return f"tp {degrees.tp} does not divide the {divisor.count} {divisor.what}"
+        if degrees.pp > 1 and (self._request.is_portable or facts.pipeline_obstacle):
+            return f"no pipeline can be made: {facts.pipeline_obstacle or 'the exported settings cannot express one'}"
+        if degrees.pp > max(1, len(anatomy.layers)):
+            return f"there are more stages than the {len(anatomy.layers)} layers"
+        if batch % degrees.data_parallel:
+            return f"the batch of {batch} does not divide among {degrees.data_parallel} data-parallel ranks"
+        if batch // degrees.data_parallel < degrees.pp:
             return "a rank has fewer rows than the pipeline has stages"
-        return self._broken.get(("tp", tp)) or self._broken.get(("pp", pp))
+        return self._broken.get(("tp", degrees.tp)) or self._broken.get(("pp", degrees.pp))
 
-    def workload(self, tp: int) -> tuple[_core.Workload, list[tuple[int, str]]]:
-        """With the rows and the output of each variant."""
+    def _workload(self, tp: int) -> tuple[_core.Workload, list[Variant]]:
         if tp not in self._workloads:
             request = self._request
-            variants = {
-                (rows, output): variant
+            variants = [
+                variant
                 for rows in _divisors(request.batch)
                 if rows <= _LARGEST_MICRO_BATCH
-                for output, variant in self.survey.variants(tp, rows, not request.is_portable).items()
-            }
-            costs = self.survey.optimizer_cost(request.settings.gpu), request.cluster()
-            workload = _core.Workload(list(variants.values()), *costs, request.batch, request.is_portable)
-            self._workloads[tp] = workload, list(variants)
+                for variant in self.costs.variants(tp, rows, may_chunk=not request.is_portable)
+            ]
+            workload = Workload(
+                variants=variants,
+                optimizer=self.costs.optimizer_cost(request.settings.gpu),
+                cluster=request.cluster,
+                batch=request.batch,
+                is_portable=request.is_portable,
+            )
+            self._workloads[tp] = _core.Workload(workload), variants
         return self._workloads[tp]
 
     def _limit(self, degrees: Degrees) -> int:
-        return self._request.limit(
-            sum(degree > 1 for degree in degrees) + (degrees[3] > 1 and self.survey.facts["tied"] > 0)
-        )
+        # Each degree above 1 has a communicator, and the two ends of a pipeline have one more if they share a weight.
+        communicators = sum(degree > 1 for degree in degrees.by_name.values())
+        return self._request.limit(communicators + (degrees.pp > 1 and self.costs.facts.tied > 0))
 
-    def _model(self, degrees: Degrees, scale: float | None = None) -> Fields | str:
-        """The fastest layout that fits by the model, or why there is none. `scale` corrects the model's peaks."""
-        scale = scale or self._understated
+    def model(self, degrees: Degrees, correction: float | None = None) -> LayoutData | str:
+        """The fastest layout that fits by the memory model, or why there is none."""
+        correction = correction or self._correction
         if obstacle := self._obstacle(degrees):
             return obstacle
-        (workload, variants), limit = self.workload(degrees[2]), self._limit(degrees)
-        found = workload.best_layout(degrees, int(limit / scale))
+        (workload, variants), limit = self._workload(degrees.tp), self._limit(degrees)
+        found = workload.best_layout(degrees, int(limit / correction))
         if found is None:
             return "its rows do not divide into a micro-batch for each stage"
-        for stage in found["stages"]:
-            stage["peak_reserved"] = int(stage["peak_reserved"] * scale)
-        peak = max(stage["peak_reserved"] for stage in found["stages"])
+        stages = [
+            replace(StageData(**each), peak_reserved=int(each["peak_reserved"] * correction))
+            for each in found["stages"]
+        ]
+        peak = max(stage.peak_reserved for stage in stages)
         if peak > limit:
             return f"at its leanest it needs about {format_size(peak)}, and may reserve {format_size(limit)}"
-        rows, output = variants[found.pop("variant")]
-        fixed = {"mixed_precision": self._request.mixed_precision, "allocator": self._request.allocator}
-        return (
-            _named(degrees)
-            | {"micro_batch": rows, "output": output, "peak_reserved": peak, "confirmed": False}
-            | found
-            | fixed
+        variant = variants[found["variant"]]
+        return LayoutData(
+            **degrees.by_name,
+            micro_batch=variant.rows,
+            micro_batches=found["micro_batches"],
+            accumulation=found["accumulation"],
+            offload_state=found["offload_state"],
+            output=variant.output,
+            mixed_precision=self._request.mixed_precision,
+            allocator=self._request.allocator,
+            stages=stages,
+            peak_reserved=peak,
+            seconds_per_step=found["seconds_per_step"],
+            confirmed=False,
         )
 
-    def trace_stage(self, layout: Fields, stage: int) -> Traced:
-        gpus = math.prod(layout[name] for name in DEGREES)
-        place = stage * gpus // layout["pp"], gpus, self._request.world.node_size
-        return self._run(sharded={"layout": layout, "anatomy": self.survey.anatomy}, rank=place, modules=_MODULES)
+    def trace_stage(self, layout: LayoutData, stage: int) -> Traced:
+        rank = Rank(stage * layout.gpus // layout.pp, layout.gpus, self._request.world.node_size)
+        return self._tracer.trace(LayoutProgram(self._model, layout, self.costs.anatomy), rank=rank)
 
-    def _confirm(self, degrees: Degrees, layout: Fields) -> bool:
-        """Puts traced peaks in place of modelled ones. The first and last stages differ in kind from the rest."""
-        stages, limit = layout["stages"], self._limit(degrees)
-        fullest = sorted(range(1, len(stages) - 1), key=lambda index: -stages[index]["peak_reserved"])[:1]
-        scenario = scenario_for(self._request.settings.gpu, layout["allocator"], max(1, limit))
-        traces, errors = {}, []
-        for index in dict.fromkeys([*fullest, 0, len(stages) - 1]):
+    def _confirm(self, layout: LayoutData) -> LayoutData | None:
+        """The layout with traced peaks in place of modelled ones, or None if a traced stage does not fit.
+
+        The first and last stages have parts that the others lack, so both are traced, with the fullest of the rest.
+        """
+        modelled = [stage.peak_reserved for stage in layout.stages]
+        fullest = sorted(range(1, layout.pp - 1), key=lambda index: -modelled[index])[:1]
+        scenario = scenario_for(self._request.settings.gpu, layout.allocator, max(1, self._limit(layout)))
+        traces, peaks = {}, {}
+        for index in dict.fromkeys([*fullest, 0, layout.pp - 1]):
             traces[index] = self.trace_stage(layout, index)
             predicted = _core.predict(traces[index].trace, scenario)
             if predicted["verdict"] != "fits":
-                self._understated *= max(1, predicted["whole_run"]["reserved"] / stages[index]["peak_reserved"]) * 1.02
-                return False
-            errors.append(predicted["peaks"]["reserved"] / stages[index]["peak_reserved"])
-            stages[index]["peak_reserved"] = predicted["peaks"]["reserved"]
-        # The other stages in between hold no more than the fullest of them.
-        for index in set(range(len(stages))) - set(traces):
-            stages[index]["peak_reserved"] = min(stages[index]["peak_reserved"], stages[fullest[0]]["peak_reserved"])
-        self._traced[degrees] = max(errors), traces[max(traces, key=lambda index: stages[index]["peak_reserved"])]
-        layout.update(confirmed=True, peak_reserved=max(stage["peak_reserved"] for stage in stages))
-        return True
+                self._correction *= max(1, predicted["whole_run"]["reserved"] / modelled[index]) * 1.02
+                return None
+            peaks[index] = predicted["peaks"]["reserved"]
+        self._confirmations[layout.degrees] = _Confirmation(
+            traces[max(peaks, key=peaks.__getitem__)], max(peak / modelled[index] for index, peak in peaks.items())
+        )
+        # A middle stage that was not traced holds no more than the fullest one does.
+        stages = [
+            replace(stage, peak_reserved=peaks[i] if i in peaks else min(modelled[i], peaks[fullest[0]]))
+            for i, stage in enumerate(layout.stages)
+        ]
+        return replace(layout, stages=stages, peak_reserved=max(peaks.values()), confirmed=True)
 
-    def _rank(
-        self, among: list[Degrees], finalists: int, order: Callable[[Fields], Any]
-    ) -> dict[Degrees, Fields | str]:
-        confirmed: dict[Degrees, Fields] = {}
-        found = {degrees: self._model(degrees) for degrees in among}
+    def _rank(self, among: list[Degrees], finalists: int, order: Order) -> Outcomes:
+        """Models every choice of degrees, and traces the best until so many `finalists` are confirmed."""
+        confirmed: Outcomes = {}
+        found = {degrees: self.model(degrees) for degrees in among}
         for _ in range(_MOST_ATTEMPTS):
-            fitting = _fitting(found)
-            best = sorted(fitting, key=lambda degrees: order(fitting[degrees]))[:finalists]
-            if not (degrees := next((each for each in best if each not in confirmed), None)):
+            best = sorted(_fitting(found), key=order)[:finalists]
+            if not (layout := next((each for each in best if not each.confirmed), None)):
                 return found
-            self._tell("tracing " + ", ".join(f"{name} {value}" for name, value in _named(degrees).items()))
+            self._tell(f"tracing {degrees_text(layout)}")
             try:
-                if self._confirm(degrees, fitting[degrees]):
-                    confirmed[degrees] = fitting[degrees]
+                if traced := self._confirm(layout):
+                    found[layout.degrees] = confirmed[layout.degrees] = traced
                     continue
             except ScriptFailed as error:
-                name = "tp" if degrees[2] > 1 else "pp"
-                if _named(degrees)[name] == 1:
+                # The model's own code may fail under tensor or pipeline parallelism, which rules out that degree.
+                name, degree = ("tp", layout.tp) if layout.tp > 1 else ("pp", layout.pp)
+                if degree == 1:
                     raise
-                self._broken[name, _named(degrees)[name]] = f"under that {name}, {str(error).splitlines()[0]}"
-            found = {degrees: confirmed.get(degrees) or self._model(degrees) for degrees in among}
+                self._broken[name, degree] = f"under that {name}, {str(error).splitlines()[0]}"
+            found = {degrees: confirmed.get(degrees) or self.model(degrees) for degrees in among}
         unsure = "its like did not fit when traced"
         return {
             degrees: confirmed.get(degrees) or (each if isinstance(each, str) else unsure)
             for degrees, each in found.items()
         }
 
-    def _tighten(self, found: dict[Degrees, Fields | str], degrees: Degrees) -> None:
+    def _tighten(self, layout: LayoutData) -> LayoutData:
         """The model errs on the large side, so a trace may show room for a faster layout of the same degrees."""
-        layout, understated = found[degrees], self._understated
-        bolder = self._model(degrees, self._traced[degrees][0] * understated * 1.03)
-        if isinstance(layout, dict) and isinstance(bolder, dict):
-            is_faster = bolder["seconds_per_step"] < 0.98 * layout["seconds_per_step"]
-            found[degrees] = bolder if is_faster and self._confirm(degrees, bolder) else layout
-        self._understated = understated
+        correction, error = self._correction, self._confirmations[layout.degrees].traced_over_modelled
+        bolder = self.model(layout.degrees, error * correction * 1.03)
+        if isinstance(bolder, LayoutData) and bolder.seconds_per_step < 0.98 * layout.seconds_per_step:
+            layout = self._confirm(bolder) or layout
+        self._correction = correction
+        return layout
 
-    def _search(self, among: list[Degrees]) -> dict[Degrees, Fields | str]:
-        found = self._rank(among, _FINALISTS, _seconds)
+    def _search(self, among: list[Degrees]) -> Outcomes:
+        found = self._rank(among, _FINALISTS, _by_speed)
         if fitting := _fitting(found):
-            self._tighten(found, min(fitting, key=lambda degrees: _seconds(fitting[degrees])))
-        elif self._understated == 1:
-            # For the same reason, the near misses get a trace too.
-            self._understated = _OPTIMISM
-            found |= {key: each for key, each in _fitting(self._rank(among, 1, _seconds)).items() if each["confirmed"]}
-            self._understated = max(1, self._understated)
+            fastest = min(fitting, key=_by_speed)
+            found[fastest.degrees] = self._tighten(fastest)
+        elif self._correction == 1:
+            self._correction = _OPTIMISM
+            found |= {each.degrees: each for each in _fitting(self._rank(among, 1, _by_speed)) if each.confirmed}
+            self._correction = max(1, self._correction)
         return found
 
-    def worst_rank(self, layout: Fields) -> Traced | None:
-        return next(
-            (traced for key, (_, traced) in self._traced.items() if _named(key).items() <= layout.items()), None
-        )
+    def worst_rank(self, layout: LayoutData) -> Traced | None:
+        confirmation = self._confirmations.get(layout.degrees)
+        return confirmation.worst_rank if confirmation else None
 
-    def _nearest(self) -> Fields | None:
-        """On these GPUs if there is one, and else on the closest number of them."""
-        gpus, wanted = self._request.world.size, self._request.degrees
+    def _nearest(self) -> LayoutData | None:
+        """The working layout that is most like the one asked for: on these GPUs, or else on the closest number."""
+        gpus, wanted = self._request.world.size, self._request.fixed_degrees
 
-        def distance(layout: Fields) -> tuple[float, float]:
-            return sum(abs(math.log(layout[name] / value)) for name, value in wanted.items()), layout[
-                "seconds_per_step"
-            ]
+        def distance(layout: LayoutData) -> tuple[float, float]:
+            apart = sum(abs(math.log(layout.by_name[name] / value)) for name, value in wanted.items())
+            return apart, layout.seconds_per_step
 
         for count in sorted({gpus, *(1 << power for power in range(18))}, key=lambda n: (abs(math.log(n / gpus)), -n)):
-            found = self._rank(list(_factorings(count)), 1, distance)
-            if fitting := _fitting(found):
-                return min(fitting.values(), key=distance)
+            if fitting := _fitting(self._rank(list(factorings(count)), 1, distance)):
+                return min(fitting, key=distance)
         return None
 
-    def run(self) -> Layouts:
-        request = self._request
-        among = [each for each in _factorings(request.world.size) if request.degrees.items() <= _named(each).items()]
+    def run(self) -> LayoutsData:
+        gpus, fixed = self._request.world.size, self._request.fixed_degrees
+        among = [each for each in factorings(gpus) if fixed.items() <= each.by_name.items()]
         found = self._search(among)
-        layouts = sorted(_fitting(found).values(), key=_seconds)
-        rejected = [_named(degrees) | {"reason": each} for degrees, each in found.items() if isinstance(each, str)]
+        layouts = sorted(_fitting(found), key=_by_speed)
+        rejected = [Rejection(**key.by_name, reason=each) for key, each in found.items() if isinstance(each, str)]
         if not among:
-            reason = f"no degrees that include these multiply to {request.world.size}"
-            rejected = [dict.fromkeys(DEGREES, 1) | request.degrees | {"reason": reason}]
+            reason = f"no degrees that include these multiply to {gpus}"
+            rejected = [Rejection(**Degrees.of(fixed).by_name, reason=reason)]
         notes = [
             "A traced figure is of the real sharded program, once each rank holds only its shards; a modelled one is "
             "not confirmed. Fix the degrees to have a layout traced."
         ]
-        if host := max((stage["host_bytes"] for each in layouts[:1] for stage in each["stages"]), default=0):
+        if host := max((stage.host_bytes for each in layouts[:1] for stage in each.stages), default=0):
             notes.append(f"The host is taken to have room for {format_size(host)} for each GPU.")
         return self.result(layouts, rejected, None if layouts else self._nearest(), notes)
 
     def result(
-        self,
-        layouts: list[Fields],
-        rejected: list[Fields],
-        nearest: Fields | None,
-        notes: list[str],
-        verdict: str = "fits",
-    ) -> Layouts:
+        self, layouts: list[LayoutData], rejected: list[Rejection], nearest: LayoutData | None, notes: list[str]
+    ) -> LayoutsData:
         request = self._request
-        return Layouts(
-            {
-                "format": FORMAT,
-                "gpu": request.settings.gpu.name,
-                "gpus": request.world.size,
-                "batch": request.batch,
-                "verdict": verdict if layouts else "does_not_fit",
-                "out_of_memory": not layouts,
-                "layouts": layouts,
-                "rejected": rejected,
-                "nearest": nearest,
-                "model": self.survey.anatomy,
-                "assumptions": [*notes, *request.assumptions(), *self.survey.assumptions],
-            }
+        return LayoutsData(
+            gpu=request.settings.gpu.name,
+            gpus=request.world.size,
+            batch=request.batch,
+            verdict="fits" if layouts else "does_not_fit",
+            out_of_memory=not layouts,
+            layouts=layouts,
+            rejected=rejected,
+            nearest=nearest,
+            model=self.costs.anatomy,
+            assumptions=[*notes, *request.assumptions(), *self.costs.assumptions],
         )

@@ -1,1 +1,5 @@
-"""Code that runs only in worker processes. It patches torch and the standard library for good."""
+"""Code that runs only in worker processes. It patches torch and the standard library for good.
+
+A tracing worker starts in `once` or `server`. Its `session` sets up the virtual `device`, the `sandbox` and the
+`adapters`, and then runs one of the `programs`. The workers of `on_gpu` use a real GPU.
+"""

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import base64
 import collections
 import threading
-from typing import Any
 
-from memplan._process import Channel
+from memplan._base.processes import Channel
+from memplan._formats.messages import Collect, Delivery, FromRank, Meet, Post
 
 _MAX_MESSAGE_BYTES = 16 << 20
 
@@ -21,26 +20,26 @@ class Peers:
         self._counts: collections.Counter[str] = collections.Counter()
         self._met: set[int] = set()
 
-    def _ask(self, *message: Any) -> str:
+    def _ask(self, message: FromRank) -> bytes:
         if self._channel is None:
-            return ""
+            return b""
         with self._lock:
             self._channel.send(message)
-            return str(self._channel.receive())
+            return self._channel.receive(Delivery).data
 
     def _next(self, route: str) -> str:
         self._counts[route] += 1
         return f"{route} {self._counts[route]}"
 
     def meet(self, rank: int) -> None:
-        """A rank that exchanges tensors with this one alone, as a pipeline's next stage does, is of another kind."""
+        """Asks for `rank` to be traced too. A direct partner, such as the next stage, may do other work."""
         if rank not in self._met:
             self._met.add(rank)
-            self._ask("meet", rank)
+            self._ask(Meet(rank))
 
     def post(self, route: str, data: bytes) -> None:
-        self._ask("post", self._next(route), base64.b64encode(data).decode() if len(data) <= _MAX_MESSAGE_BYTES else "")
+        self._ask(Post(self._next(route), data if len(data) <= _MAX_MESSAGE_BYTES else b""))
 
     def collect(self, route: str, sender: int) -> bytes:
         """Waits for the route's next message. It is empty if the sender does not know it, or never sends it."""
-        return base64.b64decode(self._ask("collect", self._next(route), sender))
+        return self._ask(Collect(self._next(route), sender))

@@ -1,86 +1,88 @@
-"""One traced run, from the takeover of the device to the end of the process."""
+"""One traced run, from the takeover of the device to the end of the process.
+
+The tracer's extension is imported only after `check_torch`, since under another torch it would not even load.
+"""
 
 from __future__ import annotations
 
 import atexit
 import contextlib
-import json
 import os
 import sys
 import traceback
 from collections.abc import Callable
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
-from memplan import _core
-from memplan._build_check import check_torch
-from memplan._cache import Cache, Measurement
-from memplan._files import printable
-from memplan._gpu_profile import GpuProfile
-from memplan._job import Job
-from memplan._process import Channel
-from memplan._settings import Settings, allocator_from
-from memplan._sources import classify, is_installed
-from memplan._worker import overlay_calls
-from memplan._worker.overlay import Overlay
+from memplan._base.allocator_settings import allocator_from
+from memplan._base.errors import MemplanError, ScriptFailed, Unsupported
+from memplan._base.processes import Channel, decode_message, encode_message
+from memplan._base.sources import PACKAGE_FOLDER, classify, is_installed
+from memplan._base.text import printable
+from memplan._formats.gpu_profile import GpuProfile
+from memplan._formats.job import ConfigProgram, TraceFindings, TraceJob
+from memplan._formats.job_folder import JobFolder
+from memplan._formats.layouts import ParallelSurvey
+from memplan._formats.measurements import Measurement, Platform
+from memplan._formats.messages import Problem
+from memplan._formats.trace_properties import update_properties
+from memplan._gpus.cache import Cache
+from memplan._native import _core
+from memplan._torch.build_check import check_torch
+from memplan._torch.versions import installed_versions
+from memplan._worker import adapters, sandbox
 from memplan._worker.peers import Peers
-from memplan.errors import MemplanError, ScriptFailed, Unsupported
 
 if TYPE_CHECKING:
     from memplan._executor.executor import Executor
-    from memplan._worker.survey import Surveyor
+    from memplan._worker.programs.survey import Surveyor
 
-_REFUSAL = "memplan cannot trace this: "
 _NEEDS_DRIVER = ("CUDA driver", "NVIDIA driver", "No CUDA GPUs", "no CUDA-capable", "active drivers", "libcuda")
 
 
 def take_over(gpu: GpuProfile) -> None:
     """Installs the virtual device. Libraries that look for a GPU when they are imported will find it."""
     check_torch()
-    from memplan import _tracer
-    from memplan._worker.torch_internals import install_all
+    from memplan._native import _tracer
+    from memplan._worker.device import install_device
 
     _tracer.start(gpu, False, None)
     _tracer.locate_sources(classify)
-    install_all(gpu)
+    install_device(gpu)
+    adapters.replace_kernels()
 
 
 def _own_traceback(error: BaseException) -> str:
+    """The traceback without memplan's own frames."""
     summary = traceback.TracebackException.from_exception(error)
-    package = os.path.dirname(os.path.dirname(__file__)) + os.sep
-    summary.stack[:] = [frame for frame in summary.stack if not frame.filename.startswith(package)]
+    summary.stack[:] = [frame for frame in summary.stack if not frame.filename.startswith(PACKAGE_FOLDER)]
     return "".join(summary.format())
 
 
-def _explain(error: BaseException) -> MemplanError:
-    text = str(error)
-    if _REFUSAL in text:
-        return Unsupported("cannot trace this: " + text.partition(_REFUSAL)[2].splitlines()[0])
-    if isinstance(error, MemplanError):
-        return error
-    message = f"the script raised {type(error).__name__}: {text.partition(chr(10))[0]}"
-    if any(sign in text for sign in _NEEDS_DRIVER):
-        message += (
-            ". Code that calls CUDA itself cannot be traced: wrap it in torch.library.custom_op, with register_fake"
-        )
-    return ScriptFailed(message)
+def _installed_modules() -> list[str]:
+    modules = [(name, module) for name, module in list(sys.modules.items()) if isinstance(module, ModuleType)]
+    # vars() does not run a lazy module's __getattr__, which could import more.
+    return [name for name, module in modules if is_installed(str(vars(module).get("__file__")))]
 
 
 class Session:
-    def __init__(self, job: Job, settings: Settings, channel: Channel | None = None) -> None:
-        self._peers = Peers(channel)
-        self._job = job
-        self._settings = settings
-        self._gpu = settings.gpu
-        self._process = os.getpid()
-        self._overlay = Overlay(job.diverted, job.made_folders)
+    def __init__(self, folder: JobFolder, channel: Channel | None = None) -> None:
+        """A rank reaches the other ranks through `channel`."""
+        self.folder = folder
+        self.job = decode_message(folder.job.read_bytes(), TraceJob)
+        self._peers = Peers(channel if self.job.rank else None)
+        self._settings = self.job.settings
+        self._gpu = self._settings.gpu
         self._unmeasured: list[str] = []
         self._measured: dict[str, Measurement] = {}
-        self.executor: Executor | None = None
+        self._has_device = False
         self._surveyor: Surveyor | None = None
-        self.findings: dict[str, Any] | None = None
+        self.executor: Executor | None = None
+        self.parallel_survey: ParallelSurvey | None = None
 
-    def run(self, program: Callable[[Session], None], traceback_in_error: bool = False) -> NoReturn:
+    def run(self, program: Callable[[Session], None]) -> NoReturn:
+        # The script may fork, and only this process reports.
+        self._process = os.getpid()
         try:
             self._begin()
             program(self)
@@ -88,59 +90,76 @@ class Session:
             if request.code not in (None, 0):
                 if not isinstance(request.code, int):
                     print(request.code, file=sys.stderr)
-                self._fail(ScriptFailed(f"the script exited with {request.code!r}"))
+                self._fail(ScriptFailed(f"{self.job.subject} exited with {request.code!r}"))
         except BaseException as error:
-            explained, details = _explain(error), _own_traceback(error)
-            if traceback_in_error:
+            explained, details = self._explain(error), _own_traceback(error)
+            # Where nobody sees this process's output, or the caller gets an exception, the traceback goes with it.
+            if self.job.quiet or self.job.caller:
                 explained = type(explained)(f"{explained}\n\n{details}")
-            elif not isinstance(error, MemplanError) or _REFUSAL in str(error):
+            elif explained is not error:
                 print(details, end="", file=sys.stderr)
             self._fail(explained)
         self.finish()
 
+    def _explain(self, error: BaseException) -> MemplanError:
+        if self._has_device:
+            from memplan._native import _tracer
+
+            # A refusal inside an op reaches Python as one of torch's errors, which quotes it.
+            if (refusal := _tracer.last_refusal()) and refusal in str(error):
+                return Unsupported(f"cannot trace this: {refusal.splitlines()[0]}")
+        if isinstance(error, MemplanError):
+            return error
+        message = f"{self.job.subject} raised {type(error).__name__}: {str(error).partition(chr(10))[0]}"
+        if any(sign in str(error) for sign in _NEEDS_DRIVER):
+            message += (
+                ". Code that calls CUDA itself cannot be traced: wrap it in torch.library.custom_op, with register_fake"
+            )
+        return ScriptFailed(message)
+
     def restart(self) -> None:
-        """Tensors that exist already are no part of the trace."""
-        from memplan import _tracer
+        """Starts the trace afresh. Tensors that exist already are no part of it."""
+        from memplan._native import _tracer
 
         _tracer.start(self._gpu, self._settings.routing == "worst", self._find_measurement)
 
     def _begin(self) -> None:
         take_over(self._gpu)
-        from memplan._worker import checkpoints
-        from memplan._worker.torch_internals import cuda_memory, process_groups
-        from memplan._worker.training import Training
+        self._has_device = True
+        from memplan._worker.device import cuda_memory, process_groups
+        from memplan._worker.device.training import Training
 
         self.restart()
         self._read_cache()
         cuda_memory.install(self._gpu, self._allocator)
         self.training = Training(self._settings.steps, self._count_step, self._stop_early)
-        self._progress = os.open(self._job.progress, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-        self._overlay.on_divert = checkpoints.note_diverted
-        overlay_calls.install(self._overlay)
-        checkpoints.install(self._overlay)
-        details = self._job.request()[1]
+        self._progress = os.open(self.folder.progress, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        # The warm worker still has the libraries of earlier jobs, which this job's report must not name.
+        wanted = {name.partition(".")[0] for name in self.job.caller.modules} if self.job.caller else set()
+        self._left_over = adapters.imported_libraries() - wanted
+        adapters.guard_files(sandbox.enter(self.folder))
         self._collectives = process_groups.install(self._peers)
-        if details.get("rank"):
-            process_groups.become_rank(*details["rank"])
-        self._prepare_executor(details)
+        if self.job.rank:
+            process_groups.become_rank(self.job.rank)
+        self._prepare_executor()
 
-    def _prepare_executor(self, details: dict[str, Any]) -> None:
-        if details.get("survey") is not None:
-            from memplan._worker.survey import Surveyor
+    def _prepare_executor(self) -> None:
+        if self.job.survey:
+            from memplan._worker.programs.survey import Surveyor
 
-            self.executor = self._surveyor = Surveyor(details["survey"])
-        elif details.get("plan") is not None:
+            self.executor = self._surveyor = Surveyor(self.job.survey)
+        elif self.job.plan:
             from memplan._executor.executor import Executor
-            from memplan._worker.traced_link import TracedLink
+            from memplan._worker.device.traced_link import TracedLink
 
-            self.executor = Executor(details["plan"], TracedLink)
+            self.executor = Executor(self.job.plan, TracedLink)
 
     def _read_cache(self) -> None:
-        from memplan import _tracer
+        from memplan._native import _tracer
 
         try:
             cache = Cache()
-            if platform := cache.platform_for(self._gpu):
+            if platform := cache.closest_platform(Platform(self._gpu.device_name, *installed_versions())):
                 self._measured = cache.read(platform)
                 _tracer.assume(f"Measured footprints are those cached for {printable(str(platform))}.")
         except MemplanError as error:
@@ -158,53 +177,63 @@ class Session:
         return None
 
     def _allocator(self) -> str:
-        """Read late, since scripts often set the variable themselves."""
+        """The variable is read only when it is needed, since scripts often set it themselves."""
         return allocator_from(os.environ) if self._settings.allocator is None else self._settings.allocator
 
     def _count_step(self) -> None:
         os.write(self._progress, b".")
 
     def _stop_early(self) -> NoReturn:
-        if self._job.request()[1].get("endless"):
+        # A config's loop has no end, so stopping it cuts nothing short.
+        if isinstance(self.job.program, ConfigProgram):
             self.finish()
         self.finish(f"The script was stopped after {self.training.steps} steps; --steps all runs it to its end.")
 
-    def finish(self, *notes: str) -> NoReturn:
-        from memplan import _tracer
+    def _final_trace(self, notes: list[str]) -> _core.Trace:
+        from memplan._native import _tracer
 
+        self.training.label_everything()
+        trace = _core.Trace.decode(_tracer.snapshot())
+        if not any(trace.op_counts.values()):
+            notes.append("The script put nothing on the GPU: check that it selects the cuda device.")
+        elif not self.training.steps:
+            notes.append("No training step was seen, so this covers only what the script did run.")
+        if self._collectives.largest_group > 1:
+            notes.append("Other ranks are taken to hold the same values, and collectives to take no time.")
+        trace.assumptions = [*notes, *trace.assumptions]
+        update_properties(
+            trace,
+            allocator=printable(self._allocator()),
+            communicators=len(self._collectives.communicators),
+            adapters=adapters.versions_of(adapters.imported_libraries() - self._left_over),
+        )
+        return trace
+
+    def finish(self, *notes: str) -> NoReturn:
         if os.getpid() == self._process:
-            self.training.label_everything()
-            trace = _core.Trace.decode(_tracer.snapshot())
-            if not any(trace.op_counts.values()):
-                notes += ("The script put nothing on the GPU: check that it selects the cuda device.",)
-            elif not self.training.steps:
-                notes += ("No training step was seen, so this covers only what the script did run.",)
-            trace.properties = {"allocator": printable(self._allocator())}
-            if self._collectives.largest_group > 1:
-                trace.properties |= {"communicators": str(len(self._collectives.communicators))}
-                notes += ("Other ranks are taken to hold the same values, and collectives to take no time.",)
-            trace.assumptions = [*notes, *trace.assumptions]
-            self._job.unmeasured.write_text("".join(f"{call}\n" for call in self._unmeasured))
-            modules = [
-                (name, vars(module)) for name, module in list(sys.modules.items()) if isinstance(module, ModuleType)
-            ]
-            libraries = [name for name, contents in modules if is_installed(str(contents.get("__file__")))]
-            survey = self._surveyor.result() if self._surveyor else self.findings
-            self._job.findings.write_text(json.dumps([libraries, survey]))
-            self._job.payload.write_bytes(trace.encode())
-            self._job.payload.replace(self._job.trace)
+            trace = self._final_trace(list(notes))
+            findings = TraceFindings(
+                unmeasured=self._unmeasured,
+                libraries=_installed_modules(),
+                survey=self._surveyor.result() if self._surveyor else None,
+                parallel_survey=self.parallel_survey,
+            )
+            self.folder.findings.write_bytes(encode_message(findings))
+            # The trace takes its name only once it is whole.
+            self.folder.payload.write_bytes(trace.encode())
+            self.folder.payload.replace(self.folder.trace)
         self._exit(0)
 
     def _fail(self, error: MemplanError) -> NoReturn:
         if os.getpid() == self._process:
-            self._job.error.write_text(json.dumps([type(error).__name__, str(error)]))
+            self.folder.error.write_bytes(encode_message(Problem.of(error)))
         self._exit(1)
 
     def _exit(self, status: int) -> NoReturn:
-        # Not sys.exit: the script could catch it, and tearing down torch takes long.
+        # sys.exit would not do: the script could catch it, and tearing down torch takes long.
         try:
             atexit._run_exitfuncs()
-            for file in (sys.stdout, sys.stderr, *overlay_calls.open_files):
+            for file in (sys.stdout, sys.stderr, *sandbox.open_files):
                 with contextlib.suppress(OSError, ValueError, AttributeError):
                     file.flush()
         finally:

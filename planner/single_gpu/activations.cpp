@@ -1,0 +1,250 @@
+#include "planner/single_gpu/activations.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+
+#include "planner/single_gpu/min_cut.h"
+
+namespace memplan::planner {
+namespace {
+
+constexpr Bytes kSmallestOffload = 64 * kKiB;
+// What the GPU loses for each op that is run again, and for each copy that it waits for.
+constexpr double kReplaySeconds = 4e-6;
+constexpr double kCopySeconds = 2e-5;
+// Beside kernels, and on a host that is no better than it has to be, a copy gets this much of the
+// link's rate.
+constexpr double kLinkShare = 0.7;
+// Of its time, a copy that should be hidden still costs this much, since now and then it is late.
+constexpr double kLateShare = 0.05;
+constexpr std::int64_t kNever = kUnlimited;
+
+using Keys = std::set<std::string>;
+
+// A run, with the one that follows it in the forward pass.
+struct Context {
+  const Step& step;
+  const SectionRun& run;
+  const SectionRun& next;  // itself, if it is the last
+
+  [[nodiscard]] Hold life_of(const SurveyValue& value) const {
+    return value.allocation < 0 ? Hold{} : step.timeline.life_of(value.allocation);
+  }
+  [[nodiscard]] std::int64_t backward_begin() const {
+    return run.backward_begin < 0 ? run.end : run.backward_begin;
+  }
+  [[nodiscard]] Bytes price_of(const SurveyValue& value) const {
+    return life_of(value).end < backward_begin() ? life_of(value).bytes : 0;
+  }
+  [[nodiscard]] double seconds_of(const SurveyOp& op) const {
+    return step.timeline.kernel_seconds(op.first_kernel, op.end_kernel) + kReplaySeconds;
+  }
+  [[nodiscard]] double bytes_sent_per_second() const {
+    return kLinkShare * step.gpu.to_host_gb_per_second * 1e9;
+  }
+  // For which copies to the host overlap with the next run.
+  [[nodiscard]] double cover_seconds() const {
+    return run.is_last ? 0 : step.timeline.seconds_between(next.begin, next.end);
+  }
+};
+
+Keys ops_to_recompute(const Context& context, double seconds_per_byte) {
+  const SectionRun& run = context.run;
+  const auto needed = [](int value) { return 2 + static_cast<std::size_t>(value); };
+  const auto rerun = [&](int op) {
+    return op < 0 ? 1 : 2 + run.values.size() + static_cast<std::size_t>(op);
+  };
+  MinCut cut(2 + run.values.size() + run.ops.size());
+  for (int i = 0; const SurveyValue& value : run.values) {
+    if (value.saved) cut.connect(0, needed(i), MinCut::kForbidden);
+    const double holding =
+        value.escapes ? 0 : static_cast<double>(context.price_of(value)) * seconds_per_byte;
+    cut.connect(needed(i++), rerun(value.producer),
+                value.overwritten && !value.saved ? MinCut::kForbidden : holding);
+  }
+  for (int i = 0; const SurveyOp& op : run.ops) {
+    cut.connect(rerun(i), 1, op.recomputable ? context.seconds_of(op) : MinCut::kForbidden);
+    for (const int input : op.inputs) cut.connect(rerun(i), needed(input), MinCut::kForbidden);
+    if (op.target >= 0)
+      cut.connect(rerun(i), rerun(run.values.at(static_cast<std::size_t>(op.target)).producer),
+                  MinCut::kForbidden);
+    ++i;
+  }
+  const std::vector<bool> chosen = cut.solve();
+  Keys keys;
+  for (int i = 0; const SurveyOp& op : run.ops) {
+    if (chosen[rerun(i++)] && op.recomputable) keys.insert(op.key);
+  }
+  return keys;
+}
+
+// When the backward pass first needs a value, and until when it has to be held for that.
+struct Need {
+  std::int64_t first = kNever;
+  std::int64_t until = -1;
+  bool recomputed = false;
+};
+
+std::vector<Need> needs_of(const Context& context, const Keys& recompute, double& seconds) {
+  const SectionRun& run = context.run;
+  std::vector<Need> needs(run.values.size());
+  std::vector<std::vector<std::size_t>> outputs(run.ops.size());
+  for (std::size_t i = 0; i < needs.size(); ++i) {
+    const SurveyValue& value = run.values[i];
+    const std::int64_t unpacked =
+        value.unpacked_at < 0 ? context.backward_begin() : value.unpacked_at;
+    if (value.saved) needs[i] = {unpacked, unpacked};
+    if (value.producer >= 0 && !value.escapes)
+      outputs.at(static_cast<std::size_t>(value.producer)).push_back(i);
+  }
+  for (std::size_t i = run.ops.size(); i-- > 0;) {
+    std::int64_t when = kNever;
+    for (const std::size_t output : outputs[i]) when = std::min(when, needs[output].first);
+    if (when == kNever || !run.ops[i].recomputable || !recompute.contains(run.ops[i].key)) continue;
+    seconds += context.seconds_of(run.ops[i]);
+    for (const std::size_t output : outputs[i]) {
+      if (needs[output].first != kNever) needs[output] = {when, needs[output].until, true};
+    }
+    for (const int input : run.ops[i].inputs) {
+      Need& need = needs.at(static_cast<std::size_t>(input));
+      need.first = std::min(need.first, when);
+      // Once it is unpacked, a saved value is in the trace already.
+      if (!run.values[static_cast<std::size_t>(input)].saved)
+        need.until = std::max(need.until, when + 1);
+    }
+  }
+  return needs;
+}
+
+void add_run(const Context& context, SectionOption& option) {
+  const SectionRun& run = context.run;
+  double seconds = 0;
+  const std::vector<Need> needs = needs_of(context, option.recompute, seconds);
+  std::vector<Hold>& holds = option.cost.holds;
+  Bytes sent = 0;
+  double stall = 0;
+  for (std::size_t i = 0; i < needs.size(); ++i) {
+    const SurveyValue& value = run.values[i];
+    const Hold life = context.life_of(value);
+    const Need& need = needs[i];
+    const Bytes price = context.price_of(value);
+    if (need.first == kNever) continue;
+    option.recomputed_bytes += (value.saved ? price : 0) - (need.recomputed ? 0 : price);
+    const bool offloaded = !need.recomputed && option.offload.contains(value.key);
+    const double copying = offloaded ? python::kOffload : 0;
+    option.cost.load.on(Period::kForward, Lane::kPython) +=
+        context.step.on_host(need.recomputed ? python::kPrepareRecompute : copying);
+    option.cost.load.on(Period::kBackward, Lane::kPython) +=
+        context.step.on_host(need.recomputed ? python::kRecompute : copying);
+    if (need.recomputed) {
+      holds.push_back({need.first, need.until, life.bytes});
+    } else if (offloaded) {
+      const std::int64_t fetched = context.next.backward_begin < 0
+                                       ? need.first
+                                       : std::min(need.first, context.next.backward_begin);
+      holds.push_back({life.end, context.next.end, life.bytes});
+      holds.push_back({fetched, need.until, life.bytes});
+      sent += life.bytes;
+      stall += kCopySeconds;
+    } else {
+      holds.push_back({life.end, need.until, life.bytes});
+    }
+  }
+  Cost& cost = option.cost;
+  const GpuProfile& gpu = context.step.gpu;
+  const double cover = context.cover_seconds();
+  const double sending = static_cast<double>(sent) / context.bytes_sent_per_second();
+  const double out = std::max(kLateShare * sending, sending - cover);
+  const double in =
+      std::max(0.0, static_cast<double>(sent) / gpu.to_device_gb_per_second * 1e-9 - 2 * cover);
+  cost.load.on(Period::kForward, Lane::kCompute) += out + stall;
+  cost.load.on(Period::kBackward, Lane::kCompute) += in + seconds;
+  cost.copy(Period::kForward, 0, sent, gpu);
+  cost.copy(Period::kBackward, sent, 0, gpu);
+  option.offloaded_bytes += sent;
+  option.recompute_seconds += seconds;
+  option.stall_seconds += out + in + stall;
+}
+
+// Nothing, everything, and the largest values that take so many times the cover to copy.
+std::set<Keys> offloads_for(const Context& context, const Keys& recompute) {
+  double unused = 0;
+  const std::vector<Need> needs = needs_of(context, recompute, unused);
+  std::multimap<Bytes, std::string, std::greater<>> held;
+  Bytes all = 0;
+  for (std::size_t i = 0; i < needs.size(); ++i) {
+    const SurveyValue& value = context.run.values[i];
+    const Bytes price = context.price_of(value);
+    if (needs[i].first == kNever || needs[i].recomputed || price < kSmallestOffload) continue;
+    held.emplace(price, value.key);
+    all += price;
+  }
+  const double covered = context.cover_seconds() * context.bytes_sent_per_second();
+  const double smallest = context.step.on_host(python::kCopy) * context.bytes_sent_per_second();
+  std::set<Keys> offloads;
+  for (double room : {0.0, covered / 2, covered, covered * 1.25, covered * 2,
+                      static_cast<double>(all) / 2, static_cast<double>(all)}) {
+    const bool takes_all = room == static_cast<double>(all);
+    Keys keys;
+    for (const auto& [bytes, key] : held) {
+      const bool is_worth_a_call = static_cast<double>(bytes) >= smallest || takes_all;
+      if (static_cast<double>(bytes) > room || !is_worth_a_call) continue;
+      room -= static_cast<double>(bytes);
+      keys.insert(key);
+    }
+    offloads.insert(std::move(keys));
+  }
+  return offloads;
+}
+
+std::vector<SectionOption> options_for(const std::vector<Context>& runs) {
+  const Context& largest = *std::ranges::max_element(runs, {}, [](const Context& context) {
+    Bytes saved = 0;
+    for (const SurveyValue& value : context.run.values)
+      saved += value.saved ? context.price_of(value) : 0;
+    return saved;
+  });
+  std::set<Keys> recomputes{{}};
+  // From half the cost of one pass over a byte, to thousands of times that.
+  for (int doubling = 0; doubling < 22; ++doubling) {
+    const double passes = 0.5 * std::pow(1.6, doubling);
+    recomputes.insert(
+        ops_to_recompute(largest, passes / largest.step.gpu.memory_gb_per_second * 1e-9));
+  }
+  std::vector<SectionOption> options;
+  for (const Keys& recompute : recomputes) {
+    for (const Keys& offload : offloads_for(largest, recompute)) {
+      SectionOption& option = options.emplace_back();
+      option.recompute = recompute;
+      option.offload = offload;
+      for (const Context& context : runs) add_run(context, option);
+      // Micro-batches reuse the host's buffers.
+      const auto passes = std::ranges::count_if(
+          runs, [&](const Context& c) { return c.run.begin < runs.front().backward_begin(); });
+      option.cost.host_bytes =
+          option.offloaded_bytes * std::max<std::int64_t>(passes, 1) / std::ssize(runs);
+    }
+  }
+  return options;
+}
+
+}  // namespace
+
+std::vector<SectionOptions> activation_options(const Step& step) {
+  std::vector<std::string> names;
+  std::map<std::string, std::vector<Context>> runs;
+  const std::vector<SectionRun>& all = step.survey.runs;
+  for (std::size_t i = 0; i < all.size(); ++i) {
+    if (!step.contains(all[i].begin)) continue;
+    if (!runs.contains(all[i].name)) names.push_back(all[i].name);
+    runs[all[i].name].push_back(
+        {step, all[i], all[all[i].is_last || i + 1 == all.size() ? i : i + 1]});
+  }
+  std::vector<SectionOptions> sections;
+  sections.reserve(names.size());
+  for (const std::string& name : names) sections.push_back({name, options_for(runs[name])});
+  return sections;
+}
+
+}  // namespace memplan::planner

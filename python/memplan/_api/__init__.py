@@ -1,0 +1,1 @@
+"""The Python front door: the functions and classes that `memplan` exports."""

@@ -1,0 +1,1 @@
+"""What every other package needs: errors, sizes, files, text and child processes."""

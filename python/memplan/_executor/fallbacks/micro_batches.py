@@ -1,0 +1,116 @@
+"""Micro-batches: runs a layer on some rows of its batch at a time. Batch statistics and random draws change."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from memplan._executor import structure
+from memplan._formats.plan import Rows
+from memplan._formats.survey import SurveyRequest
+from memplan._torch.internals import has_hooks, tree_flatten, tree_leaves, tree_map, version
+
+_CONSTANT = (type(None), bool, int, float, str)
+
+
+def _has_rows(value: object, rows: int) -> bool:
+    return type(value) is torch.Tensor and value.shape[:1] == (rows,)
+
+
+def batch_of(arguments: Any) -> int:
+    """The first tensor's rows, or 0 if the call cannot be split with certainty."""
+    leaves = [leaf for leaf in tree_leaves(arguments) if not isinstance(leaf, _CONSTANT)]
+    # Any other object, such as a key-value cache, may note each call.
+    if not leaves or any(type(leaf) is not torch.Tensor for leaf in leaves) or leaves[0].dim() < 2:
+        return 0
+    rows, *others = leaves[0].shape
+    # A table of positions looks like a batch when the two are as long.
+    is_ambiguous = rows in others and any(_has_rows(leaf, rows) for leaf in leaves[1:])
+    return 0 if is_ambiguous else int(rows)
+
+
+def _can_join(result: Any, rows: int) -> bool:
+    return all(leaf is None or _has_rows(leaf, rows) for leaf in tree_leaves(result))
+
+
+def _norms_in(module: nn.Module) -> list[nn.Module]:
+    return [each for each in module.modules() if hasattr(each, "track_running_stats")]
+
+
+@contextlib.contextmanager
+def _statistics_kept(module: nn.Module) -> Iterator[None]:
+    kept = [(buffer, buffer.clone()) for norm in _norms_in(module) for buffer in norm.buffers()]
+    try:
+        yield
+    finally:
+        for buffer, before in kept:
+            buffer.data.copy_(before)
+
+
+def run(module: nn.Module, call: Callable[..., Any], rows: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    batch = batch_of((args, kwargs))
+    # Batch statistics need two rows.
+    count = min(-(-batch // rows), batch // 2 if _norms_in(module) else batch)
+    if count < 2:
+        return call(*args, **kwargs)
+    leaves, nesting = tree_flatten((args, kwargs))
+    parts = [leaf.tensor_split(count) if _has_rows(leaf, batch) else [leaf] * count for leaf in leaves]
+
+    def run_part(*own: Any) -> Any:
+        own_args, own_kwargs = nesting.unflatten(own)
+        return call(*own_args, **own_kwargs)
+
+    def contexts() -> tuple[Any, Any]:
+        return contextlib.nullcontext(), _statistics_kept(module)
+
+    results = [
+        checkpoint(run_part, *own, use_reentrant=False, context_fn=contexts)
+        if torch.is_grad_enabled()
+        else run_part(*own)
+        for own in zip(*parts, strict=True)
+    ]
+    return tree_map(lambda *each: None if each[0] is None else torch.cat(each), *results)
+
+
+def _may_split(layer: nn.Module) -> bool:
+    return structure.is_composite(layer) and all(
+        getattr(module, "batch_first", True) and not has_hooks(module) for module in layer.modules()
+    )
+
+
+class Scout:
+    """Finds the layers whose every call can be split by its first dimension, and proposes to halve their rows."""
+
+    def __init__(self, request: SurveyRequest) -> None:
+        self._in_use = {each.module: each.rows for each in request.fallbacks.get("micro_batches", [])}
+        self._batches: dict[str, list[int]] = {}  # the rows of each call, or 0 if it cannot be split
+
+    def watches(self, model: nn.Module, name: str) -> set[str]:
+        layers = set(filter(_may_split, structure.section_starts(model)))
+        found: dict[str, list[int]] = {
+            path: [] for path, module in model.named_modules(prefix=name) if module in layers
+        }
+        self._batches |= found
+        return set(found)
+
+    def call(
+        self, module: nn.Module, path: str, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        rows, leaves = batch_of((args, kwargs)), tree_leaves((args, kwargs))
+        inputs = [each for each in leaves if isinstance(each, torch.Tensor) and not each.is_inference()]
+        versions = list(map(version, inputs))
+        result = call(*args, **kwargs)
+        leaves_inputs_alone = versions == list(map(version, inputs))
+        self._batches[path].append(rows if _can_join(result, rows) and leaves_inputs_alone else 0)
+        return result
+
+    def propose(self) -> list[Rows]:
+        rows = {path: max(calls) for path, calls in self._batches.items() if min(calls, default=0)} | self._in_use
+        if max(rows.values(), default=0) <= 1:
+            return []
+        return [Rows(path, -(-count // 2)) for path, count in rows.items()]

@@ -1,0 +1,194 @@
+"""The chunked loss: an output layer and its cross entropy, one tile of rows at a time, so that no full logits exist."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from memplan._executor.projection import Use
+from memplan._torch.internals import unobserved
+
+# ("to", dtype), ("mul", number), ("div", number) or ("tanh", None)
+Transform = tuple[str, Any]
+# Each product is worked through in this many pieces, since those are in fp32.
+_PIECES = 8
+
+
+def transformed(logits: torch.Tensor, transform: Transform) -> torch.Tensor:
+    name, argument = transform
+    return getattr(logits, name)(*(() if argument is None else (argument,)))  # type: ignore[no-any-return]
+
+
+def dtype_after(transforms: Sequence[Transform], before: torch.dtype) -> torch.dtype:
+    return next((argument for name, argument in reversed(transforms) if name == "to"), before)
+
+
+def whole_logits(transforms: Sequence[Transform], hidden: Any, weight: Any, bias: Any) -> torch.Tensor:
+    with torch.autocast(hidden.device.type, enabled=False):
+        logits = F.linear(hidden, weight, bias)
+        for transform in transforms:
+            logits = transformed(logits, transform)
+    return logits
+
+
+def gradients_of(
+    function: Callable[..., torch.Tensor], operands: Sequence[Any], wanted: Sequence[bool], upstream: torch.Tensor
+) -> list[torch.Tensor | None]:
+    """For a backward pass, by running `function` again. Under create_graph they have gradients themselves."""
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Views, or a tied weight would also be reached through the hidden states.
+        own = [each.view_as(each) if is_wanted else each for each, is_wanted in zip(operands, wanted, strict=True)]
+        inputs = list(itertools.compress(own, wanted))
+        found = iter(torch.autograd.grad(function(*own), inputs, upstream, create_graph=create_graph))
+    return [next(found) if is_wanted else None for is_wanted in wanted]
+
+
+class _Rows:
+    """What is one number a row. It is worked out for all of them at once, since each op costs the host its time."""
+
+    def __init__(self, loss: Loss, target: torch.Tensor, upstream: torch.Tensor | None, dtype: torch.dtype) -> None:
+        self.counted = (target != loss.ignore_index).unsqueeze(1)
+        self.index = target.unsqueeze(1) * self.counted
+        self.class_weights = weights = None if loss.class_weights is None else loss.class_weights.to(dtype)
+        self.share = (self.counted if weights is None else self.counted * weights[self.index]).to(dtype)
+        self.share *= 1 - loss.smoothing
+        self.picked, self.summed = torch.zeros_like(self.share), torch.zeros_like(self.share)
+        self.minus_one = torch.full_like(self.share, -1)
+        self.factor = None
+        if upstream is not None:
+            factor = upstream.unsqueeze(1) * loss.slope()
+            self.factor = torch.where(self.counted, factor if loss.smoothing else factor * self.share, 0)
+
+    def losses(self, spread: float) -> torch.Tensor:
+        return torch.where(self.counted, -self.share * self.picked - spread * self.summed, 0).squeeze(1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Loss:
+    rows: int
+    transforms: tuple[Transform, ...]
+    class_weights: torch.Tensor | None
+    ignore_index: int
+    reduction: str
+    smoothing: float
+    on_use: Callable[[Use], None]
+
+    def _scores(self, logits: torch.Tensor) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        """Log probabilities, and the result of each tanh on the way."""
+        scores, bends = logits, []
+        for name, argument in self.transforms:
+            scores = transformed(scores, (name, argument))
+            bends += [scores] if name == "tanh" else []
+        return F.log_softmax(scores, -1, dtype=torch.promote_types(scores.dtype, torch.float32)), bends
+
+    def slope(self) -> float:
+        return math.prod(1 / by if name == "div" else by for name, by in self.transforms if name in ("mul", "div"))
+
+    def _dtype(self, logits: torch.dtype) -> torch.dtype:
+        return torch.promote_types(dtype_after(self.transforms, logits), torch.float32)
+
+    def _piece(self, logits: torch.Tensor, rows: _Rows, own: slice) -> None:
+        """Fills in these rows. If they have a factor, the logits are overwritten by their gradient."""
+        scores, bends = self._scores(logits)
+        index, weights = rows.index[own], rows.class_weights
+        torch.gather(scores, 1, index, out=rows.picked[own])
+        if self.smoothing:
+            torch.sum(scores if weights is None else scores * weights, 1, keepdim=True, out=rows.summed[own])
+        if rows.factor is None:
+            return
+        gradient = scores.exp_()
+        if self.smoothing:
+            spread = self.smoothing / scores.shape[1]
+            gradient.mul_(rows.share[own] + (self.smoothing if weights is None else spread * weights.sum()))
+            gradient.sub_(spread if weights is None else spread * weights).scatter_add_(1, index, -rows.share[own])
+        else:
+            gradient.scatter_add_(1, index, rows.minus_one[own])
+        for bend in bends:
+            gradient.mul_(1 - bend.to(gradient.dtype).square())
+        torch.mul(gradient, rows.factor[own], out=logits)
+
+    def whole(self, hidden: Any, weight: Any, bias: Any, target: torch.Tensor) -> torch.Tensor:
+        self.on_use(Use.WHOLE)
+        logits = whole_logits(self.transforms, hidden, weight, bias).to(self._dtype(hidden.dtype))
+        return F.cross_entropy(
+            logits,
+            target,
+            None if self.class_weights is None else self.class_weights.to(logits.dtype),
+            ignore_index=self.ignore_index,
+            reduction=self.reduction,
+            label_smoothing=self.smoothing,
+        )
+
+    def divisor(self, target: torch.Tensor) -> torch.Tensor | int:
+        if self.reduction != "mean":
+            return 1
+        counted = target != self.ignore_index
+        return (counted if self.class_weights is None else counted * self.class_weights[target * counted]).sum()
+
+    def sweep(
+        self, operands: tuple[Any, ...], upstream: torch.Tensor | None, wanted: tuple[bool, ...]
+    ) -> tuple[torch.Tensor, list[torch.Tensor | None]]:
+        """Each row's loss and, with `upstream`, the gradients of hidden, weight and bias."""
+        hidden, weight, bias, target = operands
+        gradients: list[Any] = [None, None, None]
+        if upstream is not None:
+            gradients[0] = torch.empty_like(hidden, memory_format=torch.contiguous_format) if wanted[0] else None
+            gradients[2] = torch.zeros_like(bias, dtype=upstream.dtype) if wanted[2] else None
+        terms, piece = _Rows(self, target, upstream, self._dtype(hidden.dtype)), max(1, self.rows // _PIECES)
+        for start in range(0, len(hidden), self.rows):
+            rows = slice(start, start + self.rows)
+            logits = F.linear(hidden[rows], weight, bias)
+            for first in range(0, len(logits), piece):
+                own = slice(start + first, start + min(first + piece, len(logits)))
+                self._piece(logits[first : first + piece], terms, own)
+            if gradients[0] is not None:
+                torch.mm(logits, weight, out=gradients[0][rows])
+            if upstream is not None and wanted[1]:
+                gradients[1] = gradients[1].addmm_(logits.t(), hidden[rows]) if start else logits.t() @ hidden[rows]
+            if gradients[2] is not None:
+                gradients[2] += logits.sum(0, dtype=gradients[2].dtype)
+            del logits
+        return terms.losses(self.smoothing / len(weight)), gradients
+
+
+class ProjectedLoss(torch.autograd.Function):
+    """The forward pass also makes the gradients, so that the projection is computed once.
+
+    That needs one upstream gradient for every row, and a dtype that does not underflow before a GradScaler's factor
+    arrives. Otherwise the backward pass projects again.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, loss: Loss, needs_gradients: bool, *operands: Any) -> torch.Tensor:
+        hidden, target = operands[0], operands[3]
+        ctx.loss, ctx.gradients = loss, None
+        ctx.save_for_backward(*operands)
+        with unobserved():
+            ctx.divisor = loss.divisor(target)
+            early = needs_gradients and loss.reduction != "none" and hidden.dtype != torch.float16
+            one = torch.ones(1, dtype=torch.promote_types(hidden.dtype, torch.float32), device=hidden.device)
+            upstream = (one / ctx.divisor).expand(len(hidden)) if early else None
+            losses, gradients = loss.sweep(operands, upstream, ctx.needs_input_grad[2:])
+            ctx.gradients = gradients if early else None
+            return losses if loss.reduction == "none" else losses.sum() / ctx.divisor
+
+    @staticmethod
+    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        if torch.is_grad_enabled():  # create_graph, which the sweep cannot serve
+            return None, None, *gradients_of(ctx.loss.whole, ctx.saved_tensors, ctx.needs_input_grad[2:], upstream)
+        gradients, ctx.gradients = ctx.gradients, None
+        with unobserved():
+            if gradients is None:
+                operands = ctx.saved_tensors
+                rows = (upstream / ctx.divisor).expand(len(operands[0]))
+                gradients = ctx.loss.sweep(operands, rows, ctx.needs_input_grad[2:])[1]
+            else:
+                gradients = [None if gradient is None else gradient.mul_(upstream) for gradient in gradients]
+        return None, None, *gradients, None

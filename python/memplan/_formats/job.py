@@ -1,0 +1,153 @@
+"""What memplan asks a worker to run, and what the worker leaves behind."""
+
+from __future__ import annotations
+
+from typing import Literal, TypeAlias
+
+from msgspec import Struct
+
+from memplan._formats.codec import JsonObject
+from memplan._formats.gpu_profile import GpuProfile
+from memplan._formats.layouts import Anatomy, HalfDtype, LayoutData, ParallelSurvey
+from memplan._formats.plan import PlanData
+from memplan._formats.survey import Survey, SurveyRequest
+
+Routing = Literal["balanced", "worst"]
+Dtype = Literal["float32", "bfloat16", "float16"]
+
+
+class Settings(Struct, frozen=True, kw_only=True):
+    """The options that every trace and prediction depends on."""
+
+    gpu: GpuProfile
+    budget: int | None
+    allocator: str | None  # None takes whatever the traced program's environment says
+    steps: int | None  # None traces them all
+    routing: Routing
+    assumptions: list[str]
+
+
+class ConfigModel(Struct, frozen=True, kw_only=True):
+    """A transformers model, and how to train it."""
+
+    config: JsonObject  # transformers' own file
+    folder: str  # which holds that file
+    peft_config: JsonObject | None  # PEFT's own file
+    dtype: Dtype
+    mixed_precision: Dtype | None
+    optimizer: str
+    accumulation: int
+    attention: str | None
+    checkpointing: bool
+    remote_code: bool
+    assumptions: list[str]
+
+
+class ScriptProgram(Struct, frozen=True, tag=True):
+    """The user's script, with its arguments."""
+
+    argv: list[str]
+
+
+class StepProgram(Struct, frozen=True, tag=True):
+    """The model, optimizer and step that are pickled in the job's payload."""
+
+
+class ConfigProgram(Struct, frozen=True, tag=True):
+    """A plain training loop over a config's model."""
+
+    model: ConfigModel
+    batch: int
+    length: int
+
+
+class UnsplitModel(Struct, frozen=True, kw_only=True):
+    """The model that layouts are found for. With no `config`, it is pickled in the job's payload."""
+
+    config: ConfigModel | None = None
+    length: int = 0  # of a row, with a config
+    optimizer: str
+    tensor_styles: dict[str, str] | None = None  # by patterns of module names; None takes the model's own
+
+
+class ParallelSurveyProgram(Struct, frozen=True, tag=True):
+    """A few small steps of the unsplit model, from which the search prices every layout."""
+
+    model: UnsplitModel
+    mixed_precision: HalfDtype | None
+
+
+class LayoutProgram(Struct, frozen=True, tag=True):
+    """One rank's training under a layout."""
+
+    model: UnsplitModel
+    layout: LayoutData
+    anatomy: Anatomy
+
+
+Program: TypeAlias = ScriptProgram | StepProgram | ConfigProgram | ParallelSurveyProgram | LayoutProgram
+
+
+class Rank(Struct, frozen=True):
+    """The place of a traced process in a distributed run."""
+
+    number: int
+    world_size: int
+    node_size: int
+
+
+class Caller(Struct, frozen=True, kw_only=True):
+    """The state of memplan's own process, which a worker that was started earlier has to catch up with."""
+
+    folder: str
+    environment: dict[str, str]
+    path: list[str] | None  # sys.path, if the job was pickled there
+    modules: list[str]  # to import before forking, so that later jobs find them loaded
+
+
+class TraceJob(Struct, frozen=True, kw_only=True):
+    """Runs a program on the virtual device: as it is, as a survey, or under a plan."""
+
+    settings: Settings
+    program: Program
+    survey: SurveyRequest | None = None
+    plan: PlanData | None = None
+    rank: Rank | None = None
+    quiet: bool = False  # hides the program's output
+    subject: str = "the script"  # what errors call the program
+    caller: Caller | None = None  # for the warm worker
+
+
+class TraceFindings(Struct, frozen=True, kw_only=True):
+    """What a TraceJob finds, besides the trace."""
+
+    unmeasured: list[str]  # the op calls that the cache lacked
+    libraries: list[str]  # the installed modules that were imported
+    survey: Survey | None
+    parallel_survey: ParallelSurvey | None
+
+
+class VerificationJob(Struct, frozen=True, kw_only=True):
+    """Really trains a few steps of a script."""
+
+    argv: list[str]
+    plan: PlanData
+    is_planned: bool  # if not, the plan only says which models to sample
+    steps: int
+    layers: int | None  # cuts the model down to so many
+
+
+class Samples(Struct, frozen=True, kw_only=True, tag=True):
+    """What a VerificationJob computed. Gradients and updates are by the parameter's name."""
+
+    peak_reserved: int
+    losses: list[float]
+    gradients: dict[str, list[float]]
+    updates: dict[str, list[float]]
+
+
+class RunFailed(Struct, frozen=True, kw_only=True, tag=True):
+    """Why a VerificationJob gave no samples."""
+
+    message: str
+    out_of_memory: bool

@@ -1,0 +1,40 @@
+"""The named facts that travel with a trace. The trace's file keeps each one as text."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+
+from memplan._base.errors import BadInput
+from memplan._formats.common import Size
+from memplan._native import _core
+
+_ADAPTER = "adapter:"
+
+
+class TraceProperties(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    allocator: str = ""  # the settings that the run had
+    communicators: Annotated[int, Meta(ge=0, lt=1 << 20)] = 0  # NCCL's
+    nccl: Size = 0  # what those hold, outside PyTorch's allocator
+    nccl_margin: Size = 0  # how far that may be off
+    adapters: dict[str, str] = {}  # the version of each library that an adapter handled
+    # The rest are of real runs.
+    unexplained: Size = 0  # what the run reserved beyond what its replay does
+    device_free: int = -1  # the card's free memory when the run failed, if that is known
+
+
+def properties_of(trace: _core.Trace) -> TraceProperties:
+    texts = trace.properties
+    adapters = {key.removeprefix(_ADAPTER): text for key, text in texts.items() if key.startswith(_ADAPTER)}
+    try:
+        return msgspec.convert({**texts, "adapters": adapters}, TraceProperties, strict=False)
+    except msgspec.ValidationError as error:
+        raise BadInput(f"the trace has an impossible property: {error}") from None
+
+
+def update_properties(trace: _core.Trace, **changes: Any) -> None:
+    fields = msgspec.to_builtins(msgspec.structs.replace(properties_of(trace), **changes))
+    adapters = {_ADAPTER + name: version for name, version in fields.pop("adapters", {}).items()}
+    trace.properties = {key: str(value) for key, value in fields.items()} | adapters

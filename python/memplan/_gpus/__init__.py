@@ -1,0 +1,1 @@
+"""What memplan knows of GPUs: their profiles, and the cache of ops that were measured on them."""

@@ -1,0 +1,1 @@
+"""The compiled modules: `_core` (replay and planners) and `_runtime` need no torch, and `_tracer` links to it."""

@@ -1,0 +1,1 @@
+"""Finds a plan for one GPU: surveys the program, searches, and confirms the result by tracing it."""

@@ -1,0 +1,125 @@
+"""Confirms the search's solutions, by tracing the real executor and replaying that under the cap."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+
+from memplan._formats.gpu_profile import GpuProfile
+from memplan._formats.plan import PlanData
+from memplan._formats.survey import Survey
+from memplan._native import _core
+from memplan._planning.limits import Limits
+from memplan._planning.saved_survey import save_if_asked
+from memplan._planning.solutions import with_solution
+from memplan._planning.validator import check_against_survey
+from memplan._reports.scenarios import scenario_for, without_limit
+from memplan._tracing.traced import Traced
+
+_MOST_FINALISTS = 6
+# A retry is the allocator emptying its cache to make room. A few cost nothing; more of them stall every step.
+_HARMLESS_RETRIES = 2
+# A plan with more retries than that is ranked as if it took this many times as long.
+_SLOWDOWN_BY_RETRIES = 2
+# A solution whose live bytes pass the cap by this factor is not worth a trace.
+_HOPELESS = 1.15
+# A second finalist is traced only if it may take less than this share of the first one's time.
+_WORTH_ANOTHER_TRACE = 0.985
+_QUICK_EFFORT = 500
+
+
+@dataclasses.dataclass(frozen=True)
+class Finalist:
+    """A plan, with the trace of the program under it."""
+
+    plan: PlanData
+    traced: Traced
+    predicted: _core.Prediction  # under the plan's cap
+    unlimited: int  # what it would reserve with no cap
+
+    @staticmethod
+    def judge(plan: PlanData, traced: Traced, gpu: GpuProfile) -> Finalist:
+        predicted = _core.predict(traced.trace, scenario_for(gpu, plan.allocator, plan.cap))
+        return Finalist(plan, traced, predicted, _core.replay(traced.trace, without_limit(plan.allocator))["reserved"])
+
+    @property
+    def fits(self) -> bool:
+        return self.predicted["verdict"] == "fits"
+
+    @property
+    def is_calm(self) -> bool:
+        """Whether it fits without the allocator emptying its cache again and again."""
+        return self.fits and self.predicted["peaks"]["retries"] <= _HARMLESS_RETRIES
+
+    @property
+    def needed(self) -> int:
+        return self.predicted["needed"] or self.predicted["peaks"]["reserved"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Confirmed:
+    """A finalist that fits, with the solution and the search that it came from."""
+
+    finalist: Finalist
+    solution: _core.Solution
+    search: _core.Planner
+
+    @property
+    def ranked_seconds(self) -> float:
+        return self.solution["seconds"] * (1 if self.finalist.is_calm else _SLOWDOWN_BY_RETRIES)
+
+
+class SurveySearch:
+    """The search over one survey. `blank` is the plan that the survey ran under, to which solutions are added."""
+
+    def __init__(self, trace: _core.Trace, survey: Survey, blank: PlanData, gpu: GpuProfile, limits: Limits) -> None:
+        self._trace, self._survey, self._blank, self._gpu, self._limits = trace, survey, blank, gpu, limits
+        self._cap = blank.cap or limits.device
+        # The search counts live bytes, so its first target leaves a little room for the allocator's waste.
+        self._first_target = self._cap - self._cap // 60
+        save_if_asked(trace, survey, gpu, limits, self._first_target)
+        self._search = _core.Planner(trace, survey, gpu, limits.exact)
+
+    def leanest(self) -> PlanData:
+        return with_solution(self._blank, self._search.leanest(self._limits.host))
+
+    def _solve(self, target: int, tried: list[PlanData]) -> _core.Solution:
+        save_if_asked(self._trace, self._survey, self._gpu, self._limits, max(0, target))
+        if solution := self._search.fastest(target, self._limits.host):
+            return solution
+        # The leanest solution pays any time for its last few bytes, so one that is within 1% of it is tried first.
+        leanest = self._search.leanest(self._limits.host)
+        quicker = self._search.fastest(leanest["peak"] + leanest["peak"] // 100, self._limits.host)
+        return quicker if quicker and with_solution(self._blank, quicker) not in tried else leanest
+
+    def confirm(self, trace_under: Callable[[PlanData], Traced]) -> Confirmed | None:
+        """Returns the best solution that fits when it is traced.
+
+        Each trace shows how much the allocator adds to the live bytes, and the next search's target allows for that.
+        """
+        cap, target, best = self._cap, self._first_target, None
+        tried: list[PlanData] = []
+        for attempt in range(_MOST_FINALISTS):
+            solution = self._solve(target, tried)
+            plan = with_solution(self._blank, solution)
+            if plan in tried or (solution["peak"] > cap * _HOPELESS and not best):
+                break
+            tried.append(plan)
+            check_against_survey(plan, self._survey, self._search.leaves_gradients_alone)
+            last = Finalist.judge(plan, trace_under(plan), self._gpu)
+            candidate = Confirmed(last, solution, self._search)
+            if last.fits and (best is None or candidate.ranked_seconds < best.ranked_seconds):
+                best = candidate
+            if last.is_calm:
+                # It left some room, which a faster solution may use.
+                target = min(target, solution["peak"]) + cap - last.unlimited - cap // 200
+                faster = self._search.fastest(target, self._limits.host, effort=_QUICK_EFFORT) if attempt == 0 else None
+                if not faster or faster["seconds"] > _WORTH_ANOTHER_TRACE * solution["seconds"]:
+                    break
+            elif best and best.finalist.is_calm:
+                break
+            else:
+                # Lower the target by what it was over, and by a margin that doubles with each attempt.
+                over = (last.unlimited if last.fits else min(last.unlimited, last.needed + cap // 50)) - cap
+                target = min(target, solution["peak"]) - max(over, 0) - cap // 200 * 2**attempt
+        return best

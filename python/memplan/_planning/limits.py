@@ -1,0 +1,36 @@
+"""What the user lets a plan use and change."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+
+from memplan._base.errors import BadInput
+from memplan._base.sizes import parse_size
+from memplan._formats.job import Settings
+from memplan._formats.plan import Effect
+
+_NO_LIMIT = 1 << 50
+
+
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    device: int
+    host_budget: int | None
+    exact: bool
+    micro_batches: bool
+
+    @staticmethod
+    def parse(settings: Settings, host_budget: str | int | None, exact: bool, micro_batches: bool) -> Limits:
+        if exact and micro_batches:
+            raise BadInput("micro-batches change the mathematics, so a plan with them cannot be exact")
+        installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        device = min(settings.budget or settings.gpu.total_memory, settings.gpu.surely_free)
+        return Limits(device, None if host_budget is None else parse_size(host_budget, installed), exact, micro_batches)
+
+    @property
+    def host(self) -> int:
+        return self.host_budget or _NO_LIMIT
+
+    def allows(self, effect: Effect) -> bool:
+        return self.micro_batches if effect is Effect.MATHEMATICS else not self.exact

@@ -1,0 +1,34 @@
+"""A plan as plain text."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from memplan._base.sizes import format_size
+from memplan._base.text import bullets, join_lines
+from memplan._formats.plan import PlanData
+
+
+def _summary(plan: PlanData) -> Iterator[str]:
+    predicted, unplanned, limit = plan.predicted, plan.unplanned, plan.budget or plan.cap
+    within = f" of {format_size(limit)} ({limit:,} bytes)" if limit else ""
+    reserved, seconds = format_size(predicted.peak_reserved), predicted.seconds_per_step or 0
+    yield f"FITS on {plan.gpu}: it reserves {reserved}{within}, at {seconds:.3f} s a step."
+    if not plan.measures:
+        yield "The script needs no change."
+        return
+    reserved, seconds = format_size(unplanned.peak_reserved), unplanned.seconds_per_step or 0
+    yield f"With no plan or limit it would reserve {reserved}, at {seconds:.3f} s a step."
+    if predicted.host_bytes:
+        yield f"The host holds {format_size(predicted.host_bytes)}."
+    yield from ("", f"{'saves':>13}{'costs':>11}  measure")
+    for measure in plan.measures:
+        yield f"{format_size(max(0, measure.saves)):>13}{measure.seconds * 1000:8.0f} ms  {measure.what}"
+
+
+def render(plan: PlanData) -> str:
+    lines = list(_summary(plan))
+    if plan.curve:
+        lines += ["", f"{'memory':>13}{'step':>11}"]
+    lines += [f"{format_size(each.peak_reserved):>13}{each.seconds_per_step or 0:9.3f} s" for each in plan.curve]
+    return join_lines([*lines, *bullets("Assumptions", plan.assumptions)])

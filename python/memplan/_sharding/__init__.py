@@ -1,0 +1,1 @@
+"""Applies a layout on one rank, with torch.distributed's own parts."""

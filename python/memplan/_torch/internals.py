@@ -1,0 +1,214 @@
+"""Small functions over torch's private names, for tensors, ops, modules and optimizers."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch._prims_common import is_non_overlapping_and_dense_or_false
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils import _foreach_utils, _python_dispatch
+from torch.utils._pytree import keystr, tree_flatten, tree_flatten_with_path, tree_leaves, tree_map, tree_map_only
+
+__all__ = [
+    "StorageWeakRef",
+    "keystr",
+    "tree_flatten",
+    "tree_flatten_with_path",
+    "tree_leaves",
+    "tree_map",
+    "tree_map_only",
+]
+
+_C: Any = torch._C  # its stubs lack some names
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+as_plain_tensors = torch._C.DisableTorchFunctionSubclass
+_CUDA = _C._autograd.DeviceType.CUDA.value
+_TAPE = _C.DispatchKeySet(_C._parse_dispatch_key("TESTING_ONLY_GenericMode"))  # kKey in tape/dispatch.h
+
+
+storage_id: Callable[[torch.Tensor], int] = _C._storage_address
+
+
+class TorchDispatchMode(_python_dispatch.TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Plans are for eager mode, and the guard against compilation costs more than most ops do."""
+        return False
+
+
+def current_stream(device: torch.device) -> int:
+    return torch._C._cuda_getCurrentRawStream(device.index)
+
+
+def stream_with_id(device: torch.device, stream_id: int) -> int:
+    return torch.cuda.Stream(stream_id=stream_id, device_index=device.index, device_type=_CUDA).cuda_stream
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Torch's check defines a class at each call, which takes longer than a small chunk's update."""
+    layouts = (torch.contiguous_format, torch.channels_last)
+    return any(tensor.is_contiguous(memory_format=each) for each in layouts) or is_non_overlapping_and_dense_or_false(
+        tensor
+    )
+
+
+def version(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def handles_of(tensors: list[torch.Tensor]) -> list[int]:
+    with torch._C.DisableTorchFunction():
+        return [tensor._cdata for tensor in tensors]
+
+
+def with_handle(use: Callable[[int], Any], tensor: torch.Tensor) -> Any:
+    """A subclass may stand for another tensor, which has to outlive the use of its handle."""
+    if not torch.overrides.has_torch_function_unary(tensor):
+        return use(tensor._cdata)
+    detached = tensor.detach()
+    return use(*handles_of([detached]))
+
+
+def view_of(
+    storage: torch.UntypedStorage, dtype: torch.dtype, offset: int, sizes: Sequence[int], strides: Sequence[int]
+) -> torch.Tensor:
+    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, sizes, strides)
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """No tape, dispatch mode, autocast or autograd sees what runs inside."""
+    modes = _python_dispatch._disable_current_modes if _C._len_torch_dispatch_stack() else contextlib.nullcontext
+    with modes(), _C._ExcludeDispatchKeyGuard(_TAPE), torch._C._DisableAutocast(), torch.set_grad_enabled(False):
+        yield
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def saved_tensor_hooks() -> object:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def has_saved_tensor_hooks() -> bool:
+    return saved_tensor_hooks() is not None or not _C._autograd._saved_tensors_hooks_is_enabled()
+
+
+def without_function_mode(kind: type) -> contextlib.AbstractContextManager[Any]:
+    """Lifts the innermost mode, if it is of this kind."""
+    is_on = isinstance(torch.overrides._get_current_function_mode(), kind)
+    return torch.overrides._pop_mode_temporarily() if is_on else contextlib.nullcontext()
+
+
+@functools.cache
+def is_view(op: Any) -> bool:
+    return bool(op.is_view or op is torch.ops.aten._unsafe_view.default)
+
+
+@functools.cache
+def written_arguments(op: Any) -> tuple[tuple[int, str], ...]:
+    return tuple(
+        (i, each.name) for i, each in enumerate(op._schema.arguments) if each.alias_info and each.alias_info.is_write
+    )
+
+
+def argument_of(op: Any, args: Sequence[Any], kwargs: dict[str, Any], name: str) -> Any:
+    """None if the call leaves it out."""
+    return dict(zip((each.name for each in op._schema.arguments), args, strict=False)).get(name, kwargs.get(name))
+
+
+def tensors_in(values: Sequence[Any]) -> list[torch.Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += [item for item in value if isinstance(item, torch.Tensor)]
+    return found
+
+
+def written_tensors(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    written = [args[i] if i < len(args) else kwargs.get(name) for i, name in written_arguments(op)]
+    return tensors_in(written)
+
+
+def wrapper(cls: type, like: torch.Tensor, device: torch.device) -> Any:
+    """A tensor with the same metadata and no memory."""
+    return torch.Tensor._make_wrapper_subclass(
+        cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
+    )
+
+
+def leaf_of_kind(kind: type[torch.Tensor], tensor: torch.Tensor, trains: bool) -> torch.Tensor:
+    """as_subclass would make a view, whose base keeps the memory when a plan moves the weight to the host."""
+    return torch.Tensor._make_subclass(kind, tensor, trains)
+
+
+def allow_foreach(cls: type[torch.Tensor]) -> None:
+    """So that clipping takes the same kernels as for plain tensors."""
+    _foreach_utils._foreach_supported_types.append(cls)
+
+
+def become(parameter: torch.Tensor, other: torch.Tensor) -> None:
+    """Changes what a parameter is, under everything that refers to it. `other` is used up."""
+    gradient, is_plain = parameter.grad, type(other) is torch.Tensor
+    torch._C._swap_tensor_impl(parameter, other.requires_grad_(parameter.requires_grad))
+    parameter.__class__ = nn.Parameter if is_plain else type(other)
+    vars(parameter).update(vars(other), _is_param=True)
+    if is_plain:
+        del vars(parameter)["_is_param"], vars(parameter)["place"]
+    parameter.grad = gradient
+
+
+def own_tensors(module: nn.Module) -> list[torch.Tensor]:
+    """Its parameters and buffers, far sooner than parameters() gives them."""
+    return [each for each in (*module._parameters.values(), *module._buffers.values()) if each is not None]
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
+
+
+def has_gradient_hooks(parameter: torch.Tensor) -> bool:
+    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks)
+
+
+def unhooked_step(optimizer: torch.optim.Optimizer) -> None:
+    step: Any = type(optimizer).step
+    (step.__wrapped__ if getattr(step, "hooked", False) else step)(optimizer)
+
+
+def on_state_dict(module: nn.Module, hook: Callable[..., None]) -> Callable[[], None]:
+    return module._register_state_dict_hook(hook).remove  # type: ignore[no-any-return]
+
+
+def set_allocator(settings: str) -> None:
+    torch._C._accelerator_setAllocatorSettings(settings)
+
+
+def when_cuda_starts(action: Callable[[], object]) -> None:
+    torch.cuda._lazy_call(action)
+
+
+def convert_tensors(module: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """As .to() does, but a tied parameter stays tied whatever the devices."""
+    before = torch.__future__.get_swap_module_params_on_conversion()
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    try:
+        module._apply(convert)
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(before)

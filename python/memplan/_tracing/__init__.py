@@ -1,0 +1,1 @@
+"""Starts workers that trace a script, a step, a config or ranks, and searches over sizes."""

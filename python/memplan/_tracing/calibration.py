@@ -1,0 +1,81 @@
+"""Measures the local GPU, and the ops that a trace found no measurement for."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import re
+import time
+from collections.abc import Callable, Sequence
+
+from memplan._base.errors import BadInput, MemplanError, Unsupported
+from memplan._base.processes import Child
+from memplan._base.sizes import format_size
+from memplan._formats.gpu_profile import GpuProfile
+from memplan._formats.messages import CardMeasured, Problem, Role
+from memplan._gpus.cache import Cache
+from memplan._gpus.catalog import local_memory_in_use
+from memplan._tracing.probe import Probe, Unmeasurable
+from memplan._tracing.traced import Traced
+
+_MAX_ROUNDS = 4
+_MAX_PROFILE_SECONDS = 600
+_SECONDS_BETWEEN_SAVES = 2
+# These ops are not measured. They allocate only their results, and an optimizer's operands would be as large as the
+# model. repeat_interleave checks its operand's values, so it would fail on the probe's blank ones.
+_LEFT_TO_RULES = re.compile(
+    r"aten::(empty|_foreach_(?!norm|max)|_fused_(adam|sgd|adagrad)|_amp_|_assert|repeat_interleave)"
+)
+
+
+def measure_profile() -> GpuProfile:
+    """Measures the local GPU, and keeps the profile in the cache."""
+    held_by_others = local_memory_in_use()
+    with Child(Role.GPU_PROFILE, environment={"PYTORCH_CUDA_ALLOC_CONF": "backend:native"}, quiet=True) as worker:
+        answer: CardMeasured | Problem = Problem("the process died or hung")
+        with contextlib.suppress(EOFError):
+            if worker.channel.is_ready(_MAX_PROFILE_SECONDS):
+                answer = worker.channel.receive(CardMeasured | Problem)
+    if isinstance(answer, Problem):
+        raise Unsupported(f"could not measure the GPU: {answer.message}")
+    context = answer.gpu.context - held_by_others
+    if context <= 0 or held_by_others > answer.gpu.total_memory / 4:
+        raise MemplanError(f"other processes held {format_size(held_by_others)} of the GPU: calibrate when it is idle")
+    gpu = dataclasses.replace(answer.gpu, context=context)
+    Cache().store([], [gpu])
+    return gpu
+
+
+def _measure_all(probe: Probe, calls: Sequence[str], tell: Callable[[str], None]) -> None:
+    """Saves as it goes, so that an interrupted run keeps what it measured."""
+    cache, unsaved, saved_at = Cache(), [], time.monotonic()
+    for done, call in enumerate(calls, 1):
+        try:
+            unsaved.append((probe.platform, call, probe.measure(call)))
+        except Unmeasurable as error:
+            tell(f"could not measure {call.partition('(')[0]}: {error}")
+        if done == len(calls) or time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES:
+            cache.store(unsaved)
+            unsaved, saved_at = [], time.monotonic()
+            tell(f"measured {done} of {len(calls)} calls")
+
+
+def calibrate(trace: Callable[[], Traced], gpu: GpuProfile, tell: Callable[[str], None]) -> int:
+    """Measures the calls that `trace` finds no measurement for, and returns how many it tried.
+
+    A measured result may have other sizes or strides than the rules gave, which changes the calls that follow it.
+    So the program is traced again until there are no such surprises.
+    """
+    tried: set[str] = set()
+    with Probe(compare_on=gpu) as probe:
+        for _ in range(_MAX_ROUNDS):
+            calls = [
+                call for call in trace().findings.unmeasured if call not in tried and not _LEFT_TO_RULES.match(call)
+            ]
+            if probe.platform.gpu != gpu.device_name:
+                raise BadInput(f"this machine's {probe.platform.gpu} cannot measure for {gpu.name}")
+            tried.update(calls)
+            _measure_all(probe, calls, tell)
+            if not probe.has_surprises():
+                break
+    return len(tried)

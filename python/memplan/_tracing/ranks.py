@@ -1,0 +1,172 @@
+"""Traces a script that is written for torchrun: one rank of each kind, each in a worker of its own."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import select
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from memplan._base.errors import BadInput, MemplanError
+from memplan._base.processes import Child
+from memplan._base.scripts import check_script
+from memplan._formats.common import VERDICTS
+from memplan._formats.job import Rank, ScriptProgram, Settings, TraceJob
+from memplan._formats.job_folder import JobFolder
+from memplan._formats.messages import Collect, Delivery, FromRank, Post, Role
+from memplan._formats.report import RankSummary
+from memplan._reports.report import Report
+from memplan._tracing.traced import TRACER_ENVIRONMENT, Traced
+from memplan._tracing.world import World, assume_nccl
+
+_MOST_TRACED = 64
+_PROGRESS_SECONDS = 30
+
+
+@dataclasses.dataclass
+class _Rank:
+    job: TraceJob
+    folder: JobFolder
+    worker: Child
+    leads: bool  # whether the ranks that it meets are traced too
+    awaits: Collect | None = None
+
+
+class _Switchboard:
+    """Starts ranks as they turn out to be needed, and carries the integers that they send each other."""
+
+    def __init__(self, start: Callable[[int, bool], _Rank], tell: Callable[[str], None]) -> None:
+        self._start, self._tell = start, tell
+        self._queue: dict[int, bool] = {}
+        self._running: dict[int, _Rank] = {}
+        self._messages: dict[str, bytes] = {}
+        self.traced: dict[int, Traced] = {}
+        self.left_out: set[int] = set()
+
+    def _want(self, rank: int, leads: bool) -> None:
+        known = {*self._queue, *self._running, *self.traced}
+        if rank not in known and len(known) >= _MOST_TRACED:
+            self.left_out.add(rank)
+        elif rank not in known:
+            self._queue[rank] = leads
+
+    def _hear(self, number: int, rank: _Rank) -> None:
+        try:
+            message: FromRank = rank.worker.channel.receive(FromRank)
+        except EOFError:
+            self._retire(number)
+            return
+        if isinstance(message, Collect):
+            rank.awaits = message
+            self._want(message.sender, leads=False)
+            return
+        if isinstance(message, Post):
+            self._messages[message.route] = message.data
+        elif rank.leads:
+            self._want(message.rank, leads=True)
+        self._answer(rank)
+
+    @staticmethod
+    def _answer(rank: _Rank, data: bytes = b"") -> None:
+        rank.awaits = None
+        with contextlib.suppress(ConnectionError):
+            rank.worker.channel.send(Delivery(data))
+
+    def _retire(self, number: int) -> None:
+        rank = self._running.pop(number)
+        status = rank.worker.wait(None) or 0
+        rank.worker.close()
+        try:
+            self.traced[number] = Traced.collect(rank.job, rank.folder, status)
+        except MemplanError as error:
+            raise type(error)(f"rank {number}: {error}") from None
+
+    def _advance(self) -> None:
+        for rank in self._running.values():
+            wanted = rank.awaits
+            if wanted and (wanted.route in self._messages or wanted.sender not in self._running | self._queue):
+                self._answer(rank, self._messages.get(wanted.route, b""))
+        while self._queue and sum(not rank.awaits for rank in self._running.values()) < min(os.cpu_count() or 1, 4):
+            number = next(iter(self._queue))
+            self._running[number] = self._start(number, self._queue.pop(number))
+        # If every rank waits, one of them has to go on without its message.
+        if self._running and all(rank.awaits for rank in self._running.values()):
+            self._answer(next(iter(self._running.values())))
+
+    def run(self, ranks: Sequence[int], leads: bool) -> None:
+        for rank in ranks:
+            self._want(rank, leads)
+        told = time.monotonic()
+        self._advance()
+        while self._running:
+            sockets = {rank.worker.channel.connection: number for number, rank in self._running.items()}
+            for ready in select.select(list(sockets), [], [], 0.2)[0]:
+                self._hear(sockets[ready], self._running[sockets[ready]])
+            # A data loader's process may keep the socket open after its rank has ended.
+            for number in [number for number, rank in self._running.items() if rank.worker.wait(0) is not None]:
+                self._retire(number)
+            self._advance()
+            if time.monotonic() - told > _PROGRESS_SECONDS:
+                self._tell(f"tracing: {len(self.traced)} ranks done, {len(self._running) + len(self._queue)} to go")
+                told = time.monotonic()
+
+
+def _worst(traced: dict[int, Traced], settings: Settings, world: World, note: str) -> Report:
+    reports = {}
+    for rank, each in sorted(traced.items()):
+        assume_nccl(each.trace, world)
+        each.trace.assumptions = [note, *each.trace.assumptions]
+        reports[rank] = each.report(settings)
+    data = {rank: report._data for rank, report in reports.items()}
+    worst = max(data, key=lambda rank: (VERDICTS.index(data[rank].verdict), data[rank].peak.reserved))
+    rows = [
+        RankSummary(
+            rank=rank,
+            verdict=each.verdict,
+            peak_allocated=each.peak_allocated,
+            peak_reserved=each.peak_reserved,
+            peak_requested=each.peak_requested,
+        )
+        for rank, each in data.items()
+    ]
+    return reports[worst]._with(world_size=world.size, rank=worst, ranks=rows)
+
+
+def trace_ranks(
+    script: Path,
+    arguments: Sequence[str],
+    settings: Settings,
+    world: World,
+    chosen: Sequence[int],
+    tell: Callable[[str], None],
+) -> Report:
+    """Returns the report of the worst rank. With none `chosen`, it finds the ranks that may differ by itself."""
+    check_script(script)
+    if not all(0 <= rank < world.size for rank in chosen):
+        raise BadInput(f"--rank must be from 0 to {world.size - 1}")
+    first = chosen[0] if chosen else 0
+    with contextlib.ExitStack() as stack:
+
+        def start(number: int, leads: bool) -> _Rank:
+            program, rank = ScriptProgram([str(script), *arguments]), Rank(number, world.size, world.node_size)
+            job = TraceJob(settings=settings, program=program, rank=rank, quiet=number != first)
+            folder = stack.enter_context(JobFolder.create(job))
+            worker = Child(Role.TRACER, str(folder.path), environment=TRACER_ENVIRONMENT, quiet=job.quiet)
+            return _Rank(job, folder, stack.enter_context(worker), leads)
+
+        board = _Switchboard(start, tell)
+        board.run(chosen or [0], leads=not chosen)
+        if not chosen and len(board.traced) < world.size:
+            # One more rank stands for the rest. Rank 0 often does extra work, and the last may get the smallest shard.
+            spare = next(rank for rank in range(world.size) if rank not in board.traced)
+            board.run([spare if len(board.traced) > 1 else world.size - 1], leads=False)
+    names = ", ".join(map(str, sorted(board.traced)))
+    note = f"Of {world.size} ranks, these were traced: {names}."
+    if len(board.traced) < world.size:
+        note += " Each of the others is taken to be like one of them; --rank names the ones to trace."
+    if board.left_out:
+        note += f" The limit of {_MOST_TRACED} left out some that may differ, from rank {min(board.left_out)} on."
+    return _worst(board.traced, settings, world, note)

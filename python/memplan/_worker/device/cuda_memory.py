@@ -1,0 +1,115 @@
+"""Answers torch.cuda.memory_* from a model of the allocator."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import os
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from memplan._base.patching import replace
+from memplan._formats.gpu_profile import GpuProfile
+from memplan._native import _tracer
+
+_POOLS = ("all", "small_pool", "large_pool")
+_UNMODELLED_BY_POOL = ("allocation", "segment", "active", "inactive_split", "inactive_split_bytes")
+_UNMODELLED_COUNTS = ("num_alloc_retries", "num_ooms", "num_sync_all_streams", "num_device_alloc", "num_device_free")
+
+
+def _counter(current: int = 0, peak: int = 0) -> dict[str, int]:
+    return {"current": current, "peak": peak, "allocated": current, "freed": 0}
+
+
+class _Memory:
+    def __init__(self, gpu: GpuProfile, settings: Callable[[], str]) -> None:
+        self._gpu = gpu
+        self._settings = settings
+        self.fraction = 1.0
+
+    @functools.cached_property
+    def allocator(self) -> _tracer.LiveAllocator:
+        return _tracer.LiveAllocator(self._settings())
+
+    def stats(self, _: int = 0) -> dict[str, Any]:
+        """The byte counters of both pools together are modelled. The rest read 0."""
+        stats: dict[str, Any] = {name: {pool: _counter() for pool in _POOLS} for name in _UNMODELLED_BY_POOL}
+        for name, (current, peak) in self.allocator.stats().items():
+            stats[name] = {pool: _counter() for pool in _POOLS} | {"all": _counter(current, peak)}
+        oversize = {"oversize_allocations": _counter(), "oversize_segments": _counter(), "max_split_size": -1}
+        return stats | oversize | dict.fromkeys(_UNMODELLED_COUNTS, 0)
+
+    def free_and_total(self, device: object = None) -> tuple[int, int]:
+        reserved = self.allocator.stats()["reserved_bytes"][0]
+        return max(0, self._gpu.total_memory - self._gpu.context - reserved), self._gpu.total_memory
+
+    def set_fraction(self, fraction: float, _: int) -> None:
+        self.fraction = fraction
+        _tracer.set_limit(int(fraction * self._gpu.total_memory) if fraction < 1 else 1 << 60)
+        _tracer.assume(f"The script caps itself at {fraction:g} of the GPU's memory.")
+
+
+class MemPool:
+    _numbers = itertools.count(1)
+
+    def __init__(self, allocator: object = None, use_on_oom: bool = False, no_split: bool = False) -> None:
+        if allocator is not None:
+            _tracer.assume("A memory pool's own allocator is taken to give what cudaMalloc would.")
+        self.id = (0, next(self._numbers))
+        self.identity = (self.id[1], use_on_oom, no_split)
+        weakref.finalize(self, _tracer.release_pool, self.id[1])
+
+
+@contextlib.contextmanager
+def _use_mem_pool(pool: MemPool, device: object = None) -> Iterator[None]:
+    outer = _tracer.exchange_pool(*pool.identity)
+    try:
+        yield
+    finally:
+        _tracer.exchange_pool(*outer)
+
+
+def _set_allocator_settings(settings: str) -> None:
+    os.environ["PYTORCH_CUDA_ALLOC_CONF"] = settings
+    _tracer.assume("The allocator settings that the script set last are taken to hold from its start.")
+
+
+def _skip_snapshots(*_: Any, **__: Any) -> dict[str, Any]:
+    _tracer.assume("The script's memory snapshots are empty.")
+    return {"segments": [], "device_traces": [[]]}
+
+
+def install(gpu: GpuProfile, settings: Callable[[], str]) -> None:
+    memory = _Memory(gpu, settings)
+
+    def reset_peaks(_: int) -> None:
+        memory.allocator.reset_peaks()
+
+    replace(
+        torch._C,
+        _cuda_memoryStats=memory.stats,
+        _cuda_resetPeakMemoryStats=reset_peaks,
+        _cuda_resetAccumulatedMemoryStats=lambda _: None,
+        _cuda_emptyCache=_tracer.empty_cache,
+        _cuda_setMemoryFraction=memory.set_fraction,
+        _cuda_getMemoryFraction=lambda _: memory.fraction,
+        _cuda_getAllocatorBackend=lambda: "cudaMallocAsync" if "cudaMallocAsync" in settings() else "native",
+        _cuda_memorySnapshot=_skip_snapshots,
+        _cuda_record_memory_history=_skip_snapshots,
+        _cuda_record_memory_history_legacy=_skip_snapshots,
+        _host_emptyCache=lambda: None,
+        _accelerator_isAllocatorInitialized=lambda: True,
+        _accelerator_getDeviceStats=memory.stats,
+        _accelerator_resetPeakStats=reset_peaks,
+        _accelerator_resetAccumulatedStats=lambda _: None,
+        _accelerator_emptyCache=_tracer.empty_cache,
+        _accelerator_emptyHostCache=lambda: None,
+        _accelerator_getMemoryInfo=memory.free_and_total,
+        _accelerator_setAllocatorSettings=_set_allocator_settings,
+    )
+    for module in (torch.cuda, torch.cuda.memory):
+        replace(module, mem_get_info=memory.free_and_total, MemPool=MemPool, use_mem_pool=_use_mem_pool)

@@ -1,0 +1,64 @@
+"""The worker behind `memplan verify`: really trains a few steps, and keeps samples of what they compute."""
+
+from __future__ import annotations
+
+import functools
+import os
+import random
+import sys
+import traceback
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+from memplan._base.errors import MemplanError
+from memplan._base.processes import Channel, decode_message, encode_message
+from memplan._base.scripts import run_as_main
+from memplan._executor.startup import start_cuda
+from memplan._formats.job import RunFailed, Samples, VerificationJob
+from memplan._formats.job_folder import JobFolder
+from memplan._worker import adapters, sandbox
+
+if TYPE_CHECKING:
+    from memplan._worker.on_gpu.sampling import Sampler
+
+
+def _finish(folder: JobFolder, outcome: Samples | RunFailed) -> NoReturn:
+    folder.findings.write_bytes(encode_message(outcome))
+    sys.stdout.flush()
+    os._exit(0)
+
+
+def _prepare(folder: JobFolder, job: VerificationJob) -> Sampler:
+    # The plan's cap is for the whole model, so a model that is cut down runs without it.
+    start_cuda(job.plan if job.is_planned and not job.layers else None)
+    import numpy as np
+    import torch
+
+    from memplan._worker.on_gpu.sampling import Sampler
+
+    # These few steps must not replace the user's checkpoints.
+    adapters.guard_files(sandbox.enter(folder))
+    for seed in (random.seed, np.random.seed, torch.manual_seed):
+        seed(0)
+    return Sampler(job, functools.partial(_finish, folder))
+
+
+def main(_: Channel, path: str) -> None:
+    folder = JobFolder(Path(path))
+    job = decode_message(folder.job.read_bytes(), VerificationJob)
+    try:
+        sampler = _prepare(folder, job)
+        try:
+            run_as_main(job.argv)
+        except SystemExit as request:
+            if request.code not in (None, 0):
+                raise
+        _finish(folder, sampler.samples())
+    except BaseException as error:
+        import torch
+
+        out_of_memory = isinstance(error, torch.OutOfMemoryError)
+        if not out_of_memory and not isinstance(error, MemplanError):
+            traceback.print_exc()
+        message = str(error).partition("\n")[0] or type(error).__name__
+        _finish(folder, RunFailed(message=message, out_of_memory=out_of_memory))

@@ -1,0 +1,45 @@
+"""Trains one rank under a layout, with the same code that `Layout.apply` runs."""
+
+from __future__ import annotations
+
+import torch
+from msgspec.structs import replace
+
+from memplan._formats.job import LayoutProgram
+from memplan._sharding.sharded_model import ShardedModel
+from memplan._worker.programs.config_training import build_optimizer
+from memplan._worker.programs.unsplit import load
+from memplan._worker.session import Session
+
+
+def _skipped_buffers(program: LayoutProgram, skipped_micro_batches: int) -> list[torch.Tensor]:
+    """A stage has a receive buffer for each micro-batch and neighbour. These are for those that are not traced."""
+    layout, hidden = program.layout, program.anatomy.hidden
+    if hidden is None:
+        return []
+    stage = torch.distributed.get_rank() * layout.pp // layout.gpus
+    neighbours = (stage > 0) + (stage + 1 < layout.pp)
+    return [
+        torch.empty(layout.micro_batch, *hidden.shape[1:], dtype=getattr(torch, hidden.dtype), device="cuda")
+        for _ in range(skipped_micro_batches * neighbours)
+    ]
+
+
+def run(session: Session, program: LayoutProgram) -> None:
+    trainable, layout = load(session, program.model), program.layout
+    # The 1F1B schedule and accumulation both repeat themselves, so a few rounds of each show the peak.
+    shortened = replace(
+        layout, micro_batches=min(layout.micro_batches, layout.pp + 1), accumulation=min(layout.accumulation, 2)
+    )
+    sharded = ShardedModel(shortened, program.anatomy, trainable.model, trainable.loss, "cuda")
+    # A real rank never holds the whole model, so the trace starts again with copies of this rank's shards.
+    session.restart()
+    sharded._convert(lambda tensor, device: tensor.to(device, copy=True))
+    buffers = _skipped_buffers(program, layout.micro_batches - shortened.micro_batches)
+    optimizer = build_optimizer(program.model.optimizer, sharded.parameter_groups())
+    whole = trainable.batch(layout.rows)
+    # The optimizer makes its state in the first step, so it takes a second one to show the peak.
+    for _ in range(max(2, session.job.settings.steps or 0)):
+        sharded.step(*(tensor[: sharded.rows] for tensor in whole))
+        optimizer.step()
+    buffers.clear()

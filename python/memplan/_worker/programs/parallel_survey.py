@@ -1,0 +1,64 @@
+"""Trains the unsplit model on one row and on two, under each measure that a layout may use."""
+
+from __future__ import annotations
+
+import torch
+
+from memplan._executor.projection import Use
+from memplan._formats.job import ParallelSurveyProgram
+from memplan._formats.layouts import ParallelSurvey, StepPair
+from memplan._native import _tracer
+from memplan._sharding.recomputation import OverwriteWatch, lighten
+from memplan._sharding.stage import Stage, chunk_loss, numbered
+
+# The warm worker then has torch.distributed's parts loaded for the ranks that are traced next.
+from memplan._worker.programs import layout_rank  # noqa: F401
+from memplan._worker.programs.anatomy import dissect
+from memplan._worker.programs.config_training import build_optimizer
+from memplan._worker.programs.unsplit import load
+from memplan._worker.session import Session
+
+
+def run(session: Session, program: ParallelSurveyProgram) -> None:
+    trainable = load(session, program.model)
+    model = trainable.model
+    stage = Stage(model, trainable.loss, program.mixed_precision)
+    session.training.adopt(stage)
+
+    def loss_of(rows: int) -> torch.Tensor:
+        batch = trainable.batch(rows)
+        return stage(batch[0], **numbered(batch)).sum()  # type: ignore[no-any-return]
+
+    with OverwriteWatch() as overwrites:
+        anatomy, facts = dissect(model, lambda: loss_of(1), program.model.tensor_styles)
+    # That pass ends as a step of its own. Otherwise its activations would count as the next step's temporaries.
+    _tracer.end_step()
+    optimizer = build_optimizer(program.model.optimizer, [p for p in model.parameters() if p.requires_grad])
+
+    def train() -> StepPair:
+        for rows in (1, 2):
+            loss_of(rows).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        # The trace has one more step than the optimizer has taken.
+        return StepPair(session.training.steps, session.training.steps + 1)
+
+    plain, chunked, light = train(), None, None
+    if anatomy.head:
+        uses: set[Use] = set()
+        chunk_loss(model, anatomy.head, on_use=uses.add)
+        steps = train()
+        chunked = steps if uses == {Use.CHUNKED} else None
+    if not overwrites.saw_one:
+        for path in anatomy.layers:
+            lighten(model.get_submodule(path))
+        light = train()
+    state = [value for each in optimizer.state.values() for value in each.values() if torch.is_tensor(value)]
+    session.parallel_survey = ParallelSurvey(
+        anatomy=anatomy,
+        facts=facts,
+        state_bytes=sum(tensor.nbytes for tensor in state if tensor.is_cuda),
+        plain=plain,
+        chunked=chunked,
+        light=light,
+    )
