@@ -8,6 +8,7 @@
 #include "core/errors.h"
 #include "memory/breakdown.h"
 #include "planner/timeline.h"
+#include "planner/transfer_time.h"
 
 namespace memplan::planner {
 namespace {
@@ -16,7 +17,7 @@ namespace {
 class Account {
  public:
   void run(const Op& op, Phase phase) {
-    const double seconds = static_cast<double>(op.nanoseconds) * 1e-9;
+    const double seconds = static_cast<double>(op.nanoseconds) * kNano;
     ++sum_.kernels;
     sum_.flops += std::min(op.flops, INT64_MAX - sum_.flops);
     sum_.seconds += seconds;
@@ -48,6 +49,7 @@ class Account {
   std::unordered_set<AllocationId> parameters_;
 };
 
+// Charges each op and allocation of a step to its op, to its modules and to the update.
 class Ledger {
  public:
   explicit Ledger(const Trace& trace) : trace_(trace), categories_(categorize(trace)) {}
@@ -73,7 +75,7 @@ class Ledger {
     const Allocation& allocation = trace_.allocations[event.allocation];
     if (maker == makers_.end() || allocation.pinned) return;
     const Bytes change = event.kind == EventKind::kAlloc ? allocation.bytes : -allocation.bytes;
-    // What is recomputed was not held.
+    // A recomputed activation was not held for the backward pass, so it counts as a temporary.
     const bool is_recomputed = categories_[event.allocation] == Category::kActivation &&
                                trace_.sites[allocation.site].phase == Phase::kRecompute;
     const Category category = is_recomputed ? Category::kTemporary : categories_[event.allocation];
@@ -89,7 +91,7 @@ class Ledger {
   }
 
  private:
-  // `op` counts from 1, and 0 is none.
+  // Calls `entry` on each account that `site` belongs to. `op` counts from 1, and 0 is no op.
   template <class Entry>
   void charge(std::size_t op, SiteId site, const Entry& entry) {
     if (op > 0) entry(ops_[op - 1].second);
@@ -98,7 +100,7 @@ class Ledger {
       entry(modules_[module].second);
   }
 
-  // The module and its ancestors, whose names are the prefixes of its own.
+  // The indices of a module and its ancestors: "net.inner" gives those of "net" and "net.inner".
   const std::vector<std::size_t>& lineage(TextId module) {
     const auto [entry, is_new] = lineages_.try_emplace(module);
     const std::string& path = trace_.texts[module];

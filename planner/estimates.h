@@ -1,3 +1,5 @@
+// What each op and module of a training step costs in memory and time, for planners other than
+// memplan's own.
 #pragma once
 
 #include <optional>
@@ -6,19 +8,22 @@
 
 #include "core/trace.h"
 
-// What each op and module of a training step costs, for planners other than ours.
 namespace memplan::planner {
 
+// The cost of one op, one module or the optimizer's update.
 struct Estimate {
-  Bytes parameter_bytes = 0;  // of the parameters and buffers that it uses, each counted once
-  Bytes saved_bytes = 0;      // that it makes, and that are held for the backward pass
-  Bytes temporary_bytes =
-      0;  // the most at once of what else it makes, gradients of parameters aside
-  Bytes workspace_bytes = 0;  // the most at once inside its kernels
+  // The parameters and buffers that it uses, each counted once.
+  Bytes parameter_bytes = 0;
+  // The tensors that it makes and that are held for the backward pass.
+  Bytes saved_bytes = 0;
+  // The peak of the other tensors that it makes, apart from the gradients of parameters.
+  Bytes temporary_bytes = 0;
+  // The peak of the memory that its kernels use internally.
+  Bytes workspace_bytes = 0;
   std::int64_t flops = 0;
   std::int64_t kernels = 0;
   double seconds = 0;          // on the device, in all phases
-  double forward_seconds = 0;  // of those
+  double forward_seconds = 0;  // the part of `seconds` that is in the forward pass
 };
 
 struct Estimates {
@@ -29,7 +34,8 @@ struct Estimates {
   std::vector<std::pair<std::string, Bytes>> parameter_order;  // by first use, buffers too
 };
 
-// Of one step, counted from 1; by default the last whole one. Throws BadInput if there is none.
+// The estimates for one step, counted from 1; by default the last whole one. Throws BadInput if
+// there is no such step.
 Estimates estimate(const Trace& trace, std::optional<std::size_t> step = {});
 
 }  // namespace memplan::planner

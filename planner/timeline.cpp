@@ -1,24 +1,14 @@
 #include "planner/timeline.h"
 
 #include <algorithm>
-#include <numeric>
+
+#include "planner/transfer_time.h"
 
 namespace memplan::planner {
 namespace {
 
-// What Python, autograd, the dispatcher and the driver take for one op.
-double host_seconds_of(const Trace& trace, std::size_t index) {
-  const Op& op = trace.ops[index];
-  const double library = op.flops > 0 ? 85e-6 : 0;
-  switch (trace.sites[op.site].phase) {
-    case Phase::kOptimizer:
-      return 100e-6 + 2.5e-6 * static_cast<double>(operands_of(trace, index).size());
-    case Phase::kRecompute:
-      return library + 60e-6;
-    default:
-      return op.nanoseconds == 0 ? 0 : library + 20e-6;
-  }
-}
+// PyTorch's allocator rounds every request up to a multiple of this.
+constexpr Bytes kBlockRounding = 512;
 
 }  // namespace
 
@@ -31,15 +21,16 @@ Timeline::Timeline(const Trace& trace, double slowness)
   for (std::int64_t i = 0; const Event& event : trace.events) {
     if (event.kind == EventKind::kAlloc) {
       const Allocation& allocation = trace.allocations[event.allocation];
-      lives_[event.allocation] = {i, std::ssize(trace.events),
-                                  allocation.pinned ? 0 : round_up(allocation.upper_bytes, 512)};
+      lives_[event.allocation] = {
+          i, std::ssize(trace.events),
+          allocation.pinned ? 0 : round_up(allocation.upper_bytes, kBlockRounding)};
     }
     if (event.kind == EventKind::kFree) lives_[event.allocation].end = i;
     if (event.kind == EventKind::kStepEnd) step_bounds_.push_back(i + 1);
     ++i;
   }
   for (std::size_t i = 0; const Op& op : trace.ops) {
-    elapsed_.push_back(elapsed_.back() + static_cast<double>(op.nanoseconds) * 1e-9);
+    elapsed_.push_back(elapsed_.back() + static_cast<double>(op.nanoseconds) * kNano);
     host_elapsed_.push_back(host_elapsed_.back() + slowness * host_seconds_of(trace, i++));
   }
 }
@@ -72,56 +63,6 @@ double Timeline::seconds_per_step() const {
   return steps == 0 ? 0
                     : seconds_between(step_bounds_[skipped], step_bounds_.back()) /
                           static_cast<double>(steps);
-}
-
-Profile::Profile(std::vector<std::int64_t> cuts, const std::vector<Hold>& holds)
-    : cuts_(std::move(cuts)) {
-  std::ranges::sort(cuts_);
-  cuts_.erase(std::unique(cuts_.begin(), cuts_.end()), cuts_.end());
-  const std::int64_t first = cuts_.front();
-  live_.resize(static_cast<std::size_t>(cuts_.back() - first + 1));
-  const auto at = [&](std::int64_t event) {
-    return live_.begin() + (std::clamp(event, first, cuts_.back()) - first);
-  };
-  for (const Hold& hold : holds) {
-    if (hold.begin >= hold.end) continue;
-    *at(hold.begin) += hold.bytes;
-    *at(hold.end) -= hold.bytes;
-  }
-  std::partial_sum(live_.begin(), live_.end(), live_.begin());
-  for (std::size_t slot = 0; slot + 1 < cuts_.size(); ++slot) {
-    peaks_.push_back(static_cast<double>(*std::max_element(at(cuts_[slot]), at(cuts_[slot + 1]))));
-  }
-}
-
-std::vector<double> Profile::rise(const std::vector<Hold>& holds) const {
-  std::vector<std::pair<std::int64_t, Bytes>> changes;
-  for (const Hold& hold : holds) {
-    if (hold.begin >= hold.end) continue;
-    changes.emplace_back(hold.begin, hold.bytes);
-    changes.emplace_back(hold.end, -hold.bytes);
-  }
-  std::ranges::sort(changes);
-  std::vector<double> rises(peaks_.size());
-  auto change = changes.begin();
-  Bytes extra = 0;
-  const auto reach = [&](std::int64_t event) {
-    for (; change != changes.end() && change->first <= event; ++change) extra += change->second;
-  };
-  for (std::size_t slot = 0; slot < rises.size(); ++slot) {
-    reach(cuts_[slot]);
-    if (change == changes.end() || change->first >= cuts_[slot + 1]) {
-      rises[slot] = static_cast<double>(extra);
-      continue;
-    }
-    Bytes peak = 0;
-    for (std::int64_t event = cuts_[slot]; event < cuts_[slot + 1]; ++event) {
-      reach(event);
-      peak = std::max(peak, live_[static_cast<std::size_t>(event - cuts_.front())] + extra);
-    }
-    rises[slot] = static_cast<double>(peak) - peaks_[slot];
-  }
-  return rises;
 }
 
 }  // namespace memplan::planner

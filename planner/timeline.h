@@ -1,8 +1,11 @@
+// A trace laid out in time: when each allocation lives, and how long the kernels between two events
+// take. A point in time is an index into the trace's events.
 #pragma once
 
-#include "core/survey.h"
+#include <vector>
+
 #include "core/trace.h"
-#include "ops/gpu_profile.h"
+#include "planner/host_time.h"
 
 namespace memplan::planner {
 
@@ -13,51 +16,39 @@ struct Hold {
   Bytes bytes = 0;
 };
 
-// The planner's costs on the host were fitted on one that took 19.3 microseconds for an op.
-inline double host_slowness(const GpuProfile& gpu) { return gpu.host_microseconds_per_op / 19.3; }
-
-// When each allocation lives, and when each kernel runs.
+// The trace must outlive it. `slowness` scales the times on the host: see host_slowness().
 class Timeline {
  public:
   explicit Timeline(const Trace& trace, double slowness = 1);
 
+  // Its bytes are the upper bound, rounded as the allocator rounds. Pinned memory counts as 0.
   [[nodiscard]] Hold life_of(std::int64_t allocation) const {
     return lives_.at(static_cast<std::size_t>(allocation));
   }
+  // The time on the device of `trace.ops[first]` to before `trace.ops[end]`.
   [[nodiscard]] double kernel_seconds(std::int64_t first, std::int64_t end) const;
-  // Of the ops between two events: to run them, to launch them, and the longer of those.
+  // For the ops between two events: the time that the GPU takes to run them, the time that the host
+  // takes to launch them, and the longer of the two.
   [[nodiscard]] double device_seconds(std::int64_t begin, std::int64_t end) const;
   [[nodiscard]] double host_seconds(std::int64_t begin, std::int64_t end) const;
   [[nodiscard]] double seconds_between(std::int64_t begin, std::int64_t end) const;
+  // The index of the first op that starts at this event or later.
   [[nodiscard]] std::int64_t kernel_at(std::int64_t event) const;
   // The first event of each step, and the end of the last.
   [[nodiscard]] const std::vector<std::int64_t>& step_bounds() const { return step_bounds_; }
-  // The mean over all steps but the first.
+  // The mean over all steps but the first, which also builds the model. A lone step counts.
   [[nodiscard]] double seconds_per_step() const;
+  [[nodiscard]] Phase phase_of(std::size_t op) const {
+    return trace_.sites[trace_.ops[op].site].phase;
+  }
   [[nodiscard]] const Trace& trace() const { return trace_; }
 
  private:
   const Trace& trace_;
   std::vector<Hold> lives_;
-  std::vector<double> elapsed_;  // before each kernel
+  std::vector<double> elapsed_;  // the device's total time before each kernel
   std::vector<double> host_elapsed_;
   std::vector<std::int64_t> step_bounds_;
-};
-
-// Live bytes over one step, cut into slots. The search holds each slot's peak against the budget.
-class Profile {
- public:
-  // `cuts` has the step's first event, its end, and any in between.
-  Profile(std::vector<std::int64_t> cuts, const std::vector<Hold>& holds);
-
-  [[nodiscard]] const std::vector<double>& peaks() const { return peaks_; }
-  // How far each slot's peak would rise with these too.
-  [[nodiscard]] std::vector<double> rise(const std::vector<Hold>& holds) const;
-
- private:
-  std::vector<std::int64_t> cuts_;
-  std::vector<Bytes> live_;  // after each event
-  std::vector<double> peaks_;
 };
 
 }  // namespace memplan::planner

@@ -6,12 +6,17 @@
 namespace memplan::planner {
 namespace {
 
-// Past this, more micro-batches take buffers and hardly shrink the pipeline's bubble.
+// More micro-batches than this for each stage take more buffers, and hardly shorten the time that
+// the pipeline idles.
 constexpr std::int64_t kMicroBatchesPerStage = 16;
+// The bisection on the worst stage's cost stops when its bounds are within this share.
+constexpr double kBalanceTolerance = 1e-3;
+// The cost of a stage that does not fit.
 constexpr double kForever = std::numeric_limits<double>::infinity();
 
 using Stages = std::vector<StageChoice>;
 
+// Cuts a model's layers into pipeline stages.
 class Cutter {
  public:
   Cutter(const StageModel& model, const Variant& variant, std::int64_t stages, bool is_portable)
@@ -23,7 +28,7 @@ class Cutter {
           return layer.light_saving > 0;
         })) {}
 
-  // Within the limit, with the slowest stage as quick as can be.
+  // The cut whose slowest stage is quickest, among those that keep every stage within the limit.
   [[nodiscard]] std::optional<Stages> fastest(double limit) const {
     return balance([&](std::int64_t stage, std::int64_t first, std::int64_t end) {
       const StageChoice choice = cheapest(stage, first, end, limit);
@@ -31,6 +36,7 @@ class Cutter {
     });
   }
 
+  // The cut whose highest peak is lowest.
   [[nodiscard]] Stages leanest() const {
     return *balance([&](std::int64_t stage, std::int64_t first, std::int64_t end) {
       const StageChoice choice = cheapest(stage, first, end, 0);
@@ -39,11 +45,13 @@ class Cutter {
   }
 
  private:
-  // The fewest measures that fit, or else the leanest. One by one the layers are lightened, then
-  // recomputed whole, and then their inputs are offloaded.
+  // The stage with the fewest measures that make it fit, or else at its leanest. Measures are added
+  // one layer at a time: first the layers are lightened, then they are recomputed whole, and then
+  // their inputs are offloaded.
   [[nodiscard]] StageChoice cheapest(std::int64_t stage, std::int64_t first, std::int64_t end,
                                      double limit) const {
     const std::int64_t count = end - first;
+    // How many measures come before the first whole recomputation.
     const std::int64_t rung = can_lighten_ ? count : 0;
     const auto with = [&](std::int64_t measures) {
       const std::int64_t recomputed = std::clamp<std::int64_t>(measures - rung, 0, count);
@@ -84,11 +92,12 @@ class Cutter {
     return std::pair(stages, worst);
   }
 
+  // Bisects for the lowest bound on the cost of a stage under which fill() places every layer.
   template <class Cost>
   [[nodiscard]] std::optional<Stages> balance(const Cost& cost) const {
     auto best = fill(cost, kForever);
     if (!best) return std::nullopt;
-    for (double low = 0; stages_ > 1 && best->second - low > 1e-3 * best->second;) {
+    for (double low = 0; stages_ > 1 && best->second - low > kBalanceTolerance * best->second;) {
       const double middle = (low + best->second) / 2;
       if (auto found = fill(cost, middle)) {
         best = std::move(found);
@@ -120,7 +129,8 @@ Layout assemble(std::size_t variant, Schedule schedule, Stages stages) {
   return {variant, schedule, std::move(stages), peak, seconds};
 }
 
-// 1F1B needs a micro-batch for each stage.
+// The ways to split a step's passes into runs of the pipeline, each with and without offloaded
+// state. The 1F1B schedule needs at least one micro-batch for each stage.
 std::vector<Schedule> schedules(std::int64_t passes, std::int64_t stages) {
   std::vector<Schedule> all;
   const std::int64_t most = stages == 1 ? 1 : std::min(passes, kMicroBatchesPerStage * stages);

@@ -7,18 +7,24 @@
 namespace memplan::planner {
 namespace {
 
-// cuBLAS's workspaces, and the part pages at the ends of each stream's segments.
+// Every rank holds cuBLAS's workspaces, and partly used pages at the ends of its streams' segments.
 constexpr double kFixedBytes = 200.0 * kMiB;
-// What expandable segments lose to holes.
+// Reserved bytes for each live byte, since even expandable segments have holes.
 constexpr double kHoles = 1.04;
-// The loss has the largest blocks, and leaves larger holes.
+// A further factor for the loss's temporaries, which are the largest blocks and leave larger holes.
 constexpr double kLogitHoles = 1.25;
-// A collective that runs beside kernels takes some of their multiprocessors.
+// A collective beside kernels takes some multiprocessors, so this share of the overlap is lost.
 constexpr double kContention = 0.1;
-// For each byte that FSDP copies into or out of its flat buffers.
+// For each byte that FSDP copies into or out of its flat buffers: a read and a write at 2.5 TB/s.
 constexpr double kFsdpCopySeconds = 2 / 2.5e12;
-// What the host waits for each offloaded unit in a step.
+// How long the host waits in a step for each FSDP unit whose state is offloaded.
 constexpr double kOffloadSeconds = 1e-3;
+// How many units' reduced gradients FSDP is taken to have in flight at once.
+constexpr double kReducedInFlight = 2;
+// How many unsharded copies of a layer's gradients are taken to be alive at once under FSDP.
+constexpr double kLayerGradientCopies = 3;
+// The same for the embedding's gradients, at the end of the backward pass.
+constexpr double kEmbeddingGradientCopies = 2;
 
 template <class Combine>
 Part combine(const Part& a, const Part& b, const Combine& with) {
@@ -34,6 +40,7 @@ Part combine(const Part& a, const Part& b, const Combine& with) {
 
 double real(std::int64_t count) { return static_cast<double>(count); }
 
+// The time of kernels and communication that run side by side.
 double overlapped(double compute, double traffic) {
   return std::max(compute, traffic) + kContention * std::min(compute, traffic);
 }
@@ -85,7 +92,8 @@ double StageModel::peak(std::int64_t stage, const StageChoice& choice, const Hol
   const double at_ends = std::max(held.head.gradients, held.embedding.gradients);
 
   if (!uses_fsdp(degrees_, schedule_.offloads_state)) {
-    // Unless they accumulate, gradients grow as activations shrink.
+    // Unless gradients accumulate over passes, they appear only as the activations are freed. So
+    // the peak comes either early in the backward pass or late, and never holds both in full.
     const bool accumulates = schedule_.micro_batches * schedule_.accumulation > 1;
     const double early = std::max(at_loss, in_layer + largest_.gradients) + held.head.gradients +
                          (accumulates ? gradients : 0);
@@ -93,36 +101,39 @@ double StageModel::peak(std::int64_t stage, const StageChoice& choice, const Hol
         gradients + std::max(update, largest_.saved + largest_.temporary + at_ends + variant_.tied);
     return resident + std::max(early, late + (accumulates ? activations : 0) * (1 - 1 / in_flight));
   }
-  // Each stream has its own segments. All-gathers fill one stream's, and reduced gradients
-  // another's.
+  // Each stream has its own segments, so the streams' peaks add up. All-gathers fill the segments
+  // of one stream, and reduced gradients those of another.
   const double unit = std::max({largest_.weights, held.head.weights, held.embedding.weights});
   const double gathering =
       degrees_.shard > 1 || schedule_.offloads_state
           ? unit + std::max(largest_.weights, std::min(held.head.weights, held.embedding.weights))
           : 0;
-  // Replicas hold what they all-reduce until the pass ends, even if it goes to the host.
+  // Replicas hold the gradients that they all-reduce until the pass ends, even if those then go to
+  // the host.
   const double reduced = ((degrees_.dp > 1 || !schedule_.offloads_state ? held.all.gradients : 0) +
-                          2 * std::max(largest_.gradients, at_ends)) /
+                          kReducedInFlight * std::max(largest_.gradients, at_ends)) /
                          real(degrees_.shard);
   if (degrees_.pp > 1) {
-    // A stage keeps whole weights and gradients until its last micro-batch.
+    // A pipeline stage keeps its weights and gradients unsharded until its last micro-batch.
     const double passes = std::max({at_loss, in_layer + largest_.gradients, at_ends}) + at_ends;
     return resident + gathering + reduced +
            std::max(update, held.all.weights + held.all.gradients + passes);
   }
   const double at_end =
       held.head.gradients + variant_.tied +
-      std::max(held.embedding.weights + 2 * held.embedding.gradients + largest_.gradients,
+      std::max(held.embedding.weights + kEmbeddingGradientCopies * held.embedding.gradients +
+                   largest_.gradients,
                held.head.gradients);
-  const double passes = std::max(
-      {at_loss + held.head.gradients,
-       in_layer + held.head.gradients + largest_.weights + 3 * largest_.gradients, at_end});
+  const double passes = std::max({at_loss + held.head.gradients,
+                                  in_layer + held.head.gradients + largest_.weights +
+                                      kLayerGradientCopies * largest_.gradients,
+                                  at_end});
   return resident + gathering + reduced + std::max(update, held.head.weights + passes);
 }
 
 void StageModel::time(StageChoice& choice, const Holding& held) const {
   const auto [dp, shard, tp, pp] = degrees_;
-  const double reduction = 2 * cluster_.pass(variant_.hidden, tp, 1);
+  const double reduction = cluster_.all_reduce(variant_.hidden, tp, 1);
   double forward = held.all.forward_seconds + held.all.forward_reductions * reduction;
   double backward = held.all.backward_seconds + held.recomputed.forward_seconds +
                     held.lightened.light_seconds +
@@ -130,7 +141,7 @@ void StageModel::time(StageChoice& choice, const Holding& held) const {
                      held.lightened.forward_reductions) *
                         reduction;
   const double gradients = held.all.gradients / real(shard);
-  const double replicate = 2 * cluster_.pass(gradients, dp, shard * tp);
+  const double replicate = cluster_.all_reduce(gradients, dp, shard * tp);
   const double host_share = real(std::min(cluster_.node_size, dp * shard * tp * pp));
   choice.step_seconds = gradients * (schedule_.offloads_state ? optimizer_.host_seconds * host_share
                                                               : optimizer_.seconds);
@@ -142,7 +153,8 @@ void StageModel::time(StageChoice& choice, const Holding& held) const {
     if (schedule_.offloads_state) choice.step_seconds += units * kOffloadSeconds;
     const auto traffic = [&](double bytes) {
       return units * cluster_.pass(bytes / units, shard, tp) +
-             (schedule_.offloads_state ? bytes / real(shard) / cluster_.host_rate : 0);
+             (schedule_.offloads_state ? transfer_seconds(bytes / real(shard), cluster_.host_rate)
+                                       : 0);
     };
     const double gather = traffic(held.all.weights);
     const double scatter = traffic(held.all.gradients);
@@ -157,9 +169,10 @@ void StageModel::time(StageChoice& choice, const Holding& held) const {
       backward = usual + scatter / units;
     }
   }
-  choice.seconds = forward + backward +
-                   2 * real(choice.offloaded) * variant_.hidden / cluster_.host_rate +
-                   (pp > 1 ? 2 * cluster_.hand_over(variant_.hidden, dp * shard * tp * pp) : 0);
+  choice.seconds =
+      forward + backward +
+      transfer_seconds(kRoundTrip * real(choice.offloaded) * variant_.hidden, cluster_.host_rate) +
+      (pp > 1 ? kRoundTrip * cluster_.hand_over(variant_.hidden, dp * shard * tp * pp) : 0);
 }
 
 StageChoice StageModel::price(std::int64_t stage, StageChoice choice) const {

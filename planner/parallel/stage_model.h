@@ -1,3 +1,5 @@
+// Predicts the memory and time of one rank of a pipeline stage, which holds consecutive layers of a
+// model. Sizes are in bytes.
 #pragma once
 
 #include <optional>
@@ -5,10 +7,10 @@
 
 #include "planner/parallel/cluster.h"
 
-// The memory and time of one rank that holds a run of a model's layers. Sizes are bytes.
 namespace memplan::planner {
 
-// Of one rank and one micro-batch, after tensor parallelism and before sharding.
+// The cost of one part of a model, such as a layer, for one micro-batch on one rank. It is already
+// divided by tensor parallelism, but not yet by sharding.
 struct Part {
   double weights = 0;
   double gradients = 0;
@@ -16,10 +18,11 @@ struct Part {
   double temporary = 0;
   double forward_seconds = 0;
   double backward_seconds = 0;
-  // All-reduces of one hidden state among the tensor-parallel ranks.
+  // How many times the tensor-parallel ranks all-reduce a hidden state.
   double forward_reductions = 0;
   double backward_reductions = 0;
-  // If it keeps only the results of products and attention: what it sheds, and what that costs.
+  // A lightened layer keeps only the results of matrix products and attention, and recomputes the
+  // rest. These are the bytes that this saves, and the time that it adds.
   double light_saving = 0;
   double light_seconds = 0;
 };
@@ -28,14 +31,14 @@ struct Part {
 struct Variant {
   std::int64_t tp = 1;
   std::int64_t rows = 1;
-  double hidden = 0;  // what passes from layer to layer
+  double hidden = 0;  // the size of the hidden state that passes from layer to layer
   Part embedding;
   std::vector<Part> layers;
-  Part head;        // all that is neither: the last norm, the output layer, the loss
+  Part head;        // all the rest: the last norm, the output layer and the loss
   double tied = 0;  // weights that both the embedding and the head count
 };
 
-// For each byte of gradient.
+// The optimizer's memory and time, for each byte of gradient.
 struct OptimizerCost {
   double state = 0;
   double temporary = 0;
@@ -49,20 +52,22 @@ struct Schedule {
   bool offloads_state = false;
 };
 
+// A stage's layers and the measures that it takes, with the memory and time that follow from them.
 struct StageChoice {
-  std::int64_t first = 0;  // layers
+  std::int64_t first = 0;  // its layers are [first, end)
   std::int64_t end = 0;
-  std::int64_t recomputed = 0;  // from the first on
-  std::int64_t offloaded = 0;   // of those, the layers whose input waits on the host
-  std::int64_t lightened = 0;   // the layers after the recomputed ones
+  std::int64_t recomputed = 0;  // how many layers are recomputed, from the first on
+  std::int64_t offloaded = 0;   // how many of those keep their input on the host
+  std::int64_t lightened = 0;   // how many layers after the recomputed ones are lightened
   double peak = 0;              // reserved, with expandable segments
-  double host = 0;
-  double seconds = 0;       // for each micro-batch
-  double run_seconds = 0;   // once in each run of the pipeline
-  double step_seconds = 0;  // once in each step
+  double host = 0;              // bytes offloaded to the host
+  double seconds = 0;           // for each micro-batch
+  double run_seconds = 0;       // once in each run of the pipeline
+  double step_seconds = 0;      // once in each step
 };
 
-// Replicas of a pipeline need only one all-reduce in a step, so they do without.
+// Whether the layout runs under FSDP. Sharding and offloading need it, and plain replicas use it
+// too. Replicas of a pipeline do without it, since they need only one all-reduce in a step.
 bool uses_fsdp(Degrees degrees, bool offloads_state);
 
 class StageModel {
@@ -89,7 +94,7 @@ class StageModel {
   Degrees degrees_;
   Schedule schedule_;
   std::vector<Part> before_;  // the sum of the layers before each
-  Part largest_;              // field by field
+  Part largest_;              // each field's maximum over the layers
 };
 
 }  // namespace memplan::planner

@@ -1,6 +1,7 @@
 #include "planner/single_gpu/activations.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <map>
 
@@ -9,20 +10,31 @@
 namespace memplan::planner {
 namespace {
 
+// Smaller values are never offloaded: they free too little to be worth a copy.
 constexpr Bytes kSmallestOffload = 64 * kKiB;
-// What the GPU loses for each op that is run again, and for each copy that it waits for.
+// What the GPU loses for each op that is run again, besides the time of its kernels.
 constexpr double kReplaySeconds = 4e-6;
+// What the GPU loses for each copy that it waits for.
 constexpr double kCopySeconds = 2e-5;
-// Beside kernels, and on a host that is no better than it has to be, a copy gets this much of the
-// link's rate.
+// The share of the link's rate that a copy can count on, beside kernels and on a modest host.
 constexpr double kLinkShare = 0.7;
-// Of its time, a copy that should be hidden still costs this much, since now and then it is late.
+// A copy that kernels should hide is sometimes late, so this share of its time is always charged.
 constexpr double kLateShare = 0.05;
+// The prices of memory at which a graph is cut. Holding a byte first costs as much as half a pass
+// over it in the GPU's memory, and at the last price nearly 10,000 passes.
+constexpr double kLowestPriceInPasses = 0.5;
+constexpr double kPriceGrowth = 1.6;
+constexpr int kPriceCount = 22;
+// The amounts to try offloading, as multiples of what can be copied while the next section runs.
+constexpr std::array kCoverMultiples{0.0, 0.5, 1.0, 1.25, 2.0};
+// Further amounts to try, as shares of all that could be offloaded.
+constexpr std::array kOffloadableShares{0.5, 1.0};
+// The event of something that does not happen.
 constexpr std::int64_t kNever = kUnlimited;
 
 using Keys = std::set<std::string>;
 
-// A run, with the one that follows it in the forward pass.
+// One run of a section, and the run that follows it in the forward pass.
 struct Context {
   const Step& step;
   const SectionRun& run;
@@ -34,6 +46,7 @@ struct Context {
   [[nodiscard]] std::int64_t backward_begin() const {
     return run.backward_begin < 0 ? run.end : run.backward_begin;
   }
+  // The memory that keeping the value costs: none if it lives until the backward pass anyway.
   [[nodiscard]] Bytes price_of(const SurveyValue& value) const {
     return life_of(value).end < backward_begin() ? life_of(value).bytes : 0;
   }
@@ -41,31 +54,39 @@ struct Context {
     return step.timeline.kernel_seconds(op.first_kernel, op.end_kernel) + kReplaySeconds;
   }
   [[nodiscard]] double bytes_sent_per_second() const {
-    return kLinkShare * step.gpu.to_host_gb_per_second * 1e9;
+    return kLinkShare * step.gpu.to_host_gb_per_second * kGiga;
   }
-  // For which copies to the host overlap with the next run.
+  // How long the next run lasts. Copies to the host are hidden behind it for that long.
   [[nodiscard]] double cover_seconds() const {
     return run.is_last ? 0 : step.timeline.seconds_between(next.begin, next.end);
   }
 };
 
+// The ops to run again if holding a byte costs `seconds_per_byte`. The graph has a node for each
+// value and each op. On the source's side of the cut, a value is needed in the backward pass and an
+// op is run again. A needed value is held, at its price, unless its producer is run again.
 Keys ops_to_recompute(const Context& context, double seconds_per_byte) {
   const SectionRun& run = context.run;
-  const auto needed = [](int value) { return 2 + static_cast<std::size_t>(value); };
-  const auto rerun = [&](int op) {
-    return op < 0 ? 1 : 2 + run.values.size() + static_cast<std::size_t>(op);
+  const auto needed = [](int value) {
+    return MinCut::kFirstNode + static_cast<std::size_t>(value);
   };
-  MinCut cut(2 + run.values.size() + run.ops.size());
+  const auto rerun = [&](int op) {
+    return op < 0 ? MinCut::kSink
+                  : MinCut::kFirstNode + run.values.size() + static_cast<std::size_t>(op);
+  };
+  MinCut cut(MinCut::kFirstNode + run.values.size() + run.ops.size());
   for (int i = 0; const SurveyValue& value : run.values) {
-    if (value.saved) cut.connect(0, needed(i), MinCut::kForbidden);
+    if (value.saved) cut.connect(MinCut::kSource, needed(i), MinCut::kForbidden);
     const double holding =
         value.escapes ? 0 : static_cast<double>(context.price_of(value)) * seconds_per_byte;
     cut.connect(needed(i++), rerun(value.producer),
                 value.overwritten && !value.saved ? MinCut::kForbidden : holding);
   }
   for (int i = 0; const SurveyOp& op : run.ops) {
-    cut.connect(rerun(i), 1, op.recomputable ? context.seconds_of(op) : MinCut::kForbidden);
+    cut.connect(rerun(i), MinCut::kSink,
+                op.recomputable ? context.seconds_of(op) : MinCut::kForbidden);
     for (const int input : op.inputs) cut.connect(rerun(i), needed(input), MinCut::kForbidden);
+    // An in-place op can be run again only on a fresh copy of the value that it overwrites.
     if (op.target >= 0)
       cut.connect(rerun(i), rerun(run.values.at(static_cast<std::size_t>(op.target)).producer),
                   MinCut::kForbidden);
@@ -86,6 +107,7 @@ struct Need {
   bool recomputed = false;
 };
 
+// Each value's need if the ops in `recompute` are run again. Adds their time to `seconds`.
 std::vector<Need> needs_of(const Context& context, const Keys& recompute, double& seconds) {
   const SectionRun& run = context.run;
   std::vector<Need> needs(run.values.size());
@@ -109,7 +131,7 @@ std::vector<Need> needs_of(const Context& context, const Keys& recompute, double
     for (const int input : run.ops[i].inputs) {
       Need& need = needs.at(static_cast<std::size_t>(input));
       need.first = std::min(need.first, when);
-      // Once it is unpacked, a saved value is in the trace already.
+      // The survey's trace already holds a saved value from when it is unpacked.
       if (!run.values[static_cast<std::size_t>(input)].saved)
         need.until = std::max(need.until, when + 1);
     }
@@ -117,6 +139,7 @@ std::vector<Need> needs_of(const Context& context, const Keys& recompute, double
   return needs;
 }
 
+// Adds what the option costs in this run of its section.
 void add_run(const Context& context, SectionOption& option) {
   const SectionRun& run = context.run;
   double seconds = 0;
@@ -154,10 +177,12 @@ void add_run(const Context& context, SectionOption& option) {
   Cost& cost = option.cost;
   const GpuProfile& gpu = context.step.gpu;
   const double cover = context.cover_seconds();
-  const double sending = static_cast<double>(sent) / context.bytes_sent_per_second();
+  const double sending =
+      transfer_seconds(static_cast<double>(sent), context.bytes_sent_per_second());
   const double out = std::max(kLateShare * sending, sending - cover);
   const double in =
-      std::max(0.0, static_cast<double>(sent) / gpu.to_device_gb_per_second * 1e-9 - 2 * cover);
+      std::max(0.0, transfer_seconds_at_gb(static_cast<double>(sent), gpu.to_device_gb_per_second) -
+                        kBackwardPerForward * cover);
   cost.load.on(Period::kForward, Lane::kCompute) += out + stall;
   cost.load.on(Period::kBackward, Lane::kCompute) += in + seconds;
   cost.copy(Period::kForward, 0, sent, gpu);
@@ -167,7 +192,8 @@ void add_run(const Context& context, SectionOption& option) {
   option.stall_seconds += out + in + stall;
 }
 
-// Nothing, everything, and the largest values that take so many times the cover to copy.
+// The sets of values that are worth offloading beside this recomputation. For each amount to try,
+// from nothing to everything, it takes the largest values that fit in that amount.
 std::set<Keys> offloads_for(const Context& context, const Keys& recompute) {
   double unused = 0;
   const std::vector<Need> needs = needs_of(context, recompute, unused);
@@ -181,10 +207,14 @@ std::set<Keys> offloads_for(const Context& context, const Keys& recompute) {
     all += price;
   }
   const double covered = context.cover_seconds() * context.bytes_sent_per_second();
+  // A smaller value takes less time to cross the link than the host takes to start its copy.
   const double smallest = context.step.on_host(python::kCopy) * context.bytes_sent_per_second();
+  std::vector<double> amounts;
+  amounts.reserve(kCoverMultiples.size() + kOffloadableShares.size());
+  for (const double multiple : kCoverMultiples) amounts.push_back(covered * multiple);
+  for (const double share : kOffloadableShares) amounts.push_back(static_cast<double>(all) * share);
   std::set<Keys> offloads;
-  for (double room : {0.0, covered / 2, covered, covered * 1.25, covered * 2,
-                      static_cast<double>(all) / 2, static_cast<double>(all)}) {
+  for (double room : amounts) {
     const bool takes_all = room == static_cast<double>(all);
     Keys keys;
     for (const auto& [bytes, key] : held) {
@@ -198,6 +228,7 @@ std::set<Keys> offloads_for(const Context& context, const Keys& recompute) {
   return offloads;
 }
 
+// The options come from the section's run that saves most, and are priced over all its runs.
 std::vector<SectionOption> options_for(const std::vector<Context>& runs) {
   const Context& largest = *std::ranges::max_element(runs, {}, [](const Context& context) {
     Bytes saved = 0;
@@ -206,11 +237,10 @@ std::vector<SectionOption> options_for(const std::vector<Context>& runs) {
     return saved;
   });
   std::set<Keys> recomputes{{}};
-  // From half the cost of one pass over a byte, to thousands of times that.
-  for (int doubling = 0; doubling < 22; ++doubling) {
-    const double passes = 0.5 * std::pow(1.6, doubling);
-    recomputes.insert(
-        ops_to_recompute(largest, passes / largest.step.gpu.memory_gb_per_second * 1e-9));
+  for (int rise = 0; rise < kPriceCount; ++rise) {
+    const double passes = kLowestPriceInPasses * std::pow(kPriceGrowth, rise);
+    recomputes.insert(ops_to_recompute(
+        largest, transfer_seconds_at_gb(passes, largest.step.gpu.memory_gb_per_second)));
   }
   std::vector<SectionOption> options;
   for (const Keys& recompute : recomputes) {
@@ -219,7 +249,8 @@ std::vector<SectionOption> options_for(const std::vector<Context>& runs) {
       option.recompute = recompute;
       option.offload = offload;
       for (const Context& context : runs) add_run(context, option);
-      // Micro-batches reuse the host's buffers.
+      // Micro-batches reuse the host's buffers, so only the runs before the first backward pass
+      // count.
       const auto passes = std::ranges::count_if(
           runs, [&](const Context& c) { return c.run.begin < runs.front().backward_begin(); });
       option.cost.host_bytes =

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <numeric>
 #include <random>
 #include <tuple>
@@ -10,7 +11,36 @@
 namespace memplan::planner {
 namespace {
 
-void add(Load& sum, const Load& part, double sign) {
+// pressure() squares each share of a capacity this often, so that the fullest ones dominate.
+constexpr int kPressureSquarings = 4;
+// A descent stops after this many rounds over all groups, even if it is still improving.
+constexpr int kMostDescentRounds = 50;
+// If even the leanest picks overrun a capacity by more than this share, annealing is not tried.
+constexpr double kHopelessOverrun = 0.1;
+// One cooling has moves for each group, counting no fewer and no more groups than these.
+constexpr std::size_t kFewestCountedGroups = 10;
+constexpr std::size_t kMostCountedGroups = 200;
+// With few groups the walk is easily trapped, and there is time to cool it several times. The
+// number of coolings is the first constant over the sum of the groups and the second.
+constexpr std::size_t kCoolingAllowance = 100;
+constexpr std::size_t kCoolingOverhead = 4;
+// A cooling starts at this share of one group's part of the step's time.
+constexpr double kFirstTemperature = 0.5;
+// It ends at this share of its first temperature.
+constexpr double kCoolingRatio = 1e-3;
+// The price of overrunning a capacity is adjusted once in this many moves.
+constexpr std::size_t kMovesPerRepricing = 64;
+// It rises while the walk is outside the capacities and falls while it is inside, which keeps the
+// walk near the boundary.
+constexpr double kOverrunPriceRise = 1.1;
+constexpr double kOverrunPriceFall = 0.93;
+// It stays within these bounds, so that it can soon come back.
+constexpr double kLowestOverrunPrice = 1e-3;
+constexpr double kHighestOverrunPrice = 1e6;
+// The weight of the work in all lanes in the last descent: small, so that it only breaks near ties.
+constexpr double kBusyWeight = 1e-3;
+
+void add_load(Load& sum, const Load& part, double sign) {
   for (std::size_t i = 0; i < sum.seconds.size(); ++i) sum.seconds[i] += sign * part.seconds[i];
   for (std::size_t i = 0; i < sum.bytes.size(); ++i) sum.bytes[i] += sign * part.bytes[i];
 }
@@ -21,10 +51,11 @@ class Point {
   Point(const Choices& choices, Picks picks)
       : choices_(choices), picks_(std::move(picks)), load_(total(choices, picks_)) {}
 
+  // Returns the option that the group had before.
   std::size_t change(std::size_t group, std::size_t option) {
     const std::size_t old = std::exchange(picks_[group], option);
-    add(load_, choices_.groups[group][old], -1);
-    add(load_, choices_.groups[group][option], +1);
+    add_load(load_, choices_.groups[group][old], -1);
+    add_load(load_, choices_.groups[group][option], +1);
     return old;
   }
 
@@ -36,12 +67,13 @@ class Point {
     return worst;
   }
 
-  // A smooth stand-in for it, which also rewards progress where the peak is not.
+  // A smooth stand-in for overrun(). Unlike that, it also falls when memory is saved away from the
+  // worst peak, so a descent does not stall where two peaks are equal.
   [[nodiscard]] double pressure() const {
     double sum = 0;
     for (std::size_t i = 0; i < load_.bytes.size(); ++i) {
       double share = std::max(0.0, load_.bytes[i] / choices_.capacities[i]);
-      for (int squaring = 0; squaring < 4; ++squaring) share *= share;
+      for (int squaring = 0; squaring < kPressureSquarings; ++squaring) share *= share;
       sum += share;
     }
     return sum;
@@ -57,7 +89,7 @@ class Point {
   template <class Cost>
   void descend(const Cost& cost) {
     auto best = cost(*this);
-    for (int round = 0, improved = 1; improved > 0 && round < 50; ++round) {
+    for (int round = 0, improved = 1; improved > 0 && round < kMostDescentRounds; ++round) {
       improved = 0;
       for (std::size_t group = 0; group < picks_.size(); ++group) {
         for (std::size_t option = 0; option < choices_.groups[group].size(); ++option) {
@@ -96,7 +128,7 @@ Lane Load::bottleneck(Period period) const {
 Load total(const Choices& choices, const Picks& picks) {
   Load sum = choices.fixed;
   for (std::size_t group = 0; group < picks.size(); ++group)
-    add(sum, choices.groups[group][picks[group]], +1);
+    add_load(sum, choices.groups[group][picks[group]], +1);
   return sum;
 }
 
@@ -118,44 +150,50 @@ std::optional<Picks> fastest(const Choices& choices, int moves_per_group) {
   };
   keep_if_best();
   const std::size_t groups = choices.groups.size();
-  if (groups == 0 || point.overrun() > 0.1) return best;
+  if (groups == 0 || point.overrun() > kHopelessOverrun) return best;
 
   std::mt19937_64 random(groups);
   const std::size_t moves =
-      std::clamp<std::size_t>(groups, 10, 200) * static_cast<std::size_t>(moves_per_group);
-  // The price of overrunning rises while the walk is outside the capacities, and falls while it is
-  // inside.
+      std::clamp<std::size_t>(groups, kFewestCountedGroups, kMostCountedGroups) *
+      static_cast<std::size_t>(moves_per_group);
+  // The price of overrunning a capacity by 100%, in multiples of the step's time.
   double price = 1;
-  // Few groups make a rugged landscape, and leave time to cool it several times.
-  const std::size_t coolings = std::max<std::size_t>(1, 100 / (groups + 4));
+  const std::size_t coolings =
+      std::max<std::size_t>(1, kCoolingAllowance / (groups + kCoolingOverhead));
   for (std::size_t move = 0; move < coolings * moves; ++move) {
     const double scale = best ? best_seconds : point.seconds();
     const double temperature =
-        scale / static_cast<double>(groups) * 0.5 *
-        std::pow(1e-3, static_cast<double>(move % moves) / static_cast<double>(moves));
+        scale / static_cast<double>(groups) * kFirstTemperature *
+        std::pow(kCoolingRatio, static_cast<double>(move % moves) / static_cast<double>(moves));
     const auto cost = [&] {
       return point.seconds() + price * scale * std::max(0.0, point.overrun());
     };
     const double before = cost();
+    // A move changes one group, or half the time two, so that one can make room for the other.
     const std::size_t first = random() % groups;
     const std::size_t second = random() % groups;
     const bool pair = random() % 2 == 0;
     const std::size_t old_first = point.change(first, random() % choices.groups[first].size());
     const std::size_t old_second =
         pair ? point.change(second, random() % choices.groups[second].size()) : 0;
-    if (cost() - before <= -temperature * std::log(std::generate_canonical<double, 53>(random))) {
+    const auto chance =
+        std::generate_canonical<double, std::numeric_limits<double>::digits>(random);
+    if (cost() - before <= -temperature * std::log(chance)) {
       keep_if_best();
     } else {
       if (pair) point.change(second, old_second);
       point.change(first, old_first);
     }
-    if (move % 64 == 0) price = std::clamp(price * (point.overrun() > 0 ? 1.1 : 0.93), 1e-3, 1e6);
+    if (move % kMovesPerRepricing == 0) {
+      price = std::clamp(price * (point.overrun() > 0 ? kOverrunPriceRise : kOverrunPriceFall),
+                         kLowestOverrunPrice, kHighestOverrunPrice);
+    }
   }
   if (!best) return best;
   // Of equally fast picks, those that copy and recompute least are the safest.
   Point polished(choices, *best);
   polished.descend([&](const Point& p) {
-    return std::tuple(p.overrun() > 0, p.seconds() + 1e-3 * p.busy_seconds());
+    return std::tuple(p.overrun() > 0, p.seconds() + kBusyWeight * p.busy_seconds());
   });
   return polished.picks();
 }

@@ -13,8 +13,8 @@ void MinCut::connect(std::size_t from, std::size_t to, double cost) {
 
 bool MinCut::measure_levels() {
   levels_.assign(leaving_.size(), -1);
-  levels_[0] = 0;
-  std::vector<std::size_t> queue{0};
+  levels_[kSource] = 0;
+  std::vector<std::size_t> queue{kSource};
   for (std::size_t i = 0; i < queue.size(); ++i) {
     for (const std::size_t index : leaving_[queue[i]]) {
       const Edge& edge = edges_[index];
@@ -23,12 +23,13 @@ bool MinCut::measure_levels() {
       queue.push_back(edge.to);
     }
   }
-  return levels_[1] >= 0;
+  return levels_[kSink] >= 0;
 }
 
 bool MinCut::push_one_path(std::vector<std::size_t>& tried) {
   std::vector<std::size_t> path;
-  for (std::size_t node = 0; node != 1; node = path.empty() ? 0 : edges_[path.back()].to) {
+  for (std::size_t node = kSource; node != kSink;
+       node = path.empty() ? kSource : edges_[path.back()].to) {
     if (tried[node] == leaving_[node].size()) {
       if (path.empty()) return false;
       levels_[node] = -1;

@@ -2,58 +2,61 @@
 
 #include <algorithm>
 #include <cmath>
-#include <map>
-#include <numeric>
-#include <utility>
 
 namespace memplan::planner {
 namespace {
 
-constexpr Bytes kAlignment = 512;
+// A fused update reads a weight and its gradient, and writes the weight.
+constexpr Bytes kFusedWeightPasses = 3;
+// It reads and writes the optimizer's state.
+constexpr Bytes kFusedStatePasses = 2;
+// It takes 1.2 times as long as that traffic would at full rate. The 1e-9 is for a rate in GB/s.
+constexpr double kFusedUpdateScale = 1.2e-9;
 
-Phase phase_of(const Trace& trace, std::size_t op) { return trace.sites[trace.ops[op].site].phase; }
+// Beside the copies and the script's own thread, the CPU reaches this share of its rate of updates.
+constexpr double kCpuRateShare = 0.7;
+// An optimizer that is not fused runs on the CPU at this share of a fused one's rate.
+constexpr double kUnfusedCpuShare = 0.25;
+// The share of a CPU update's time that the GPU is taken to lose, even where the two overlap.
+constexpr double kCpuUpdateGpuShare = 0.1;
+// The share that Python loses, since the update's threads take its cores.
+constexpr double kCpuUpdatePythonShare = 0.7;
+// The bounds of the kCpuIn... lanes are widened by this, to cover chunks that lie just beyond one.
+constexpr double kCpuLaneSlack = 1.25;
 
-// The event, for each parameter.
-std::vector<std::int64_t> first_uses(const Step& step) {
-  const Trace& trace = step.timeline.trace();
-  std::map<std::int64_t, std::int64_t> by_allocation;
-  for (auto op = static_cast<std::size_t>(step.timeline.kernel_at(step.begin));
-       std::cmp_less(op, step.timeline.kernel_at(step.end)); ++op) {
-    if (phase_of(trace, op) != Phase::kForward) continue;
-    for (const AllocationId id : operands_of(trace, op))
-      by_allocation.try_emplace(id, trace.ops[op].event);
-  }
-  std::vector<std::int64_t> uses;
-  for (const SurveyParameter& parameter : step.survey.parameters) {
-    const auto found = by_allocation.find(parameter.allocation);
-    uses.push_back(found == by_allocation.end() ? kUnlimited : found->second);
-  }
-  return uses;
+// Kernels wait for each load of weights, and a few loads are late even on a link with time to
+// spare, so this share of their time is always charged.
+constexpr double kLateLoadShare = 0.06;
+// The copies that the host starts for each tensor. A CPU update and a gradient on the host each
+// take one in either direction. State on the host takes that for two tensors, as Adam has.
+constexpr double kCpuUpdateCopies = 2;
+constexpr double kHostGradientCopies = 2;
+constexpr double kHostStateCopies = 4;
+// Each time that the script goes over a gradient on the host, it is fetched, and mostly sent back.
+constexpr double kCopiesPerGradientPass = 1.6;
+
+// Kernels never hide all of the copying of optimizer state, so this share is always charged.
+constexpr double kExposedStateShare = 0.3;
+// Up to this much more is charged, by the chunk's index. That breaks ties in favour of spreading
+// the offloaded chunks evenly, which hides their copies best.
+constexpr double kSpreadShare = 0.05;
+// The fractional parts of this number's multiples are spread evenly over [0, 1).
+constexpr double kInverseGoldenRatio = 0.6180339887;
+// Two chunks' state is on the GPU at once: the one being updated, and the one fetched ahead.
+constexpr Bytes kVisitingChunks = 2;
+
+Period update_period(const StateMode& mode) {
+  return mode.in_backward ? Period::kBackward : Period::kUpdate;
 }
 
-std::vector<Chunk> fill(const Survey& survey, const std::vector<std::size_t>& order, Bytes size) {
-  std::vector<Chunk> chunks;
-  Bytes used = 0;
-  for (const std::size_t index : order) {
-    const SurveyParameter& parameter = survey.parameters[index];
-    const Bytes bytes = parameter.pageable ? round_up(parameter.bytes, kAlignment) : 0;
-    if (chunks.empty() || used + bytes > size ||
-        survey.parameters[chunks.back().parameters[0]].model != parameter.model) {
-      chunks.emplace_back().oversize = bytes > size;
-      used = 0;
-    }
-    used += bytes;
-    chunks.back().parameters.push_back(index);
-    chunks.back().pageable += chunks.back().oversize ? 0 : bytes;
-  }
-  return chunks;
-}
-
+// The time of the chunk's update on the GPU. If the plan fuses the optimizer, it comes from the
+// memory traffic. Otherwise it is the chunk's share of the traced update.
 double update_seconds(const Step& step, const Packing& packing, const Chunk& chunk,
                       const StateMode& mode) {
   if (mode.fused && !step.survey.is_fused) {
-    return static_cast<double>(3 * chunk.trained + 2 * chunk.state) /
-           step.gpu.memory_gb_per_second * 1.2e-9;
+    return static_cast<double>(kFusedWeightPasses * chunk.trained +
+                               kFusedStatePasses * chunk.state) /
+           step.gpu.memory_gb_per_second * kFusedUpdateScale;
   }
   Bytes trained = 1;
   for (const Chunk& each : packing.chunks) trained += each.trained;
@@ -61,7 +64,7 @@ double update_seconds(const Step& step, const Packing& packing, const Chunk& chu
          static_cast<double>(chunk.trained) / static_cast<double>(trained);
 }
 
-// From when the chunk before it is ready, to when the one after it is.
+// Holds `bytes` from when the previous chunk's gradients are complete until the next chunk's are.
 Hold around(const Step& step, const Packing& packing, const Chunk& chunk, Bytes bytes) {
   Hold hold{chunk.ready_at - 1, step.end, bytes};
   std::int64_t earlier = -1;
@@ -79,7 +82,7 @@ void hold_gradients(const Step& step, const Packing& packing, const Chunk& chunk
     for (const auto& [event, allocation] : step.survey.parameters[index].gradients) {
       if (!step.contains(event) || allocation < 0) continue;
       Hold life = step.timeline.life_of(allocation);
-      // A gradient that is zeroed rather than freed is there all along.
+      // A gradient that the script zeroes, rather than frees, is there from the start of the step.
       life.begin = life.begin < step.begin && !mode.in_backward ? step.begin : event - 1;
       if (mode.in_backward || option.gradients_on_host) {
         life.begin = event - 1;
@@ -94,115 +97,101 @@ void hold_gradients(const Step& step, const Packing& packing, const Chunk& chunk
 
 void price_cpu_update(const Step& step, const Chunk& chunk, const StateMode& mode,
                       ChunkOption& option) {
-  // Beside the copies and the script's own thread, the CPU reaches about 70% of its rate.
-  const double rate = 0.7 * step.gpu.host_giga_updates_per_second * (mode.fused ? 1e9 : 0.25e9);
+  const double rate = kCpuRateShare * step.gpu.host_giga_updates_per_second *
+                      (mode.fused ? kGiga : kUnfusedCpuShare * kGiga);
   const double seconds = static_cast<double>(chunk.trained_elements) / rate;
-  Period period = mode.in_backward ? Period::kBackward : Period::kUpdate;
+  Period period = update_period(mode);
   if (option.updater == Updater::kCpuOverlapped) period = Period::kForward;
   Load& load = option.cost.load;
   load.on(period, Lane::kCpu) += seconds;
-  load.on(period, Lane::kCompute) += 0.1 * seconds;
+  load.on(period, Lane::kCompute) += kCpuUpdateGpuShare * seconds;
   if (period == Period::kUpdate) return;
-  // Its threads take the cores from the one that launches kernels.
-  load.on(period, Lane::kPython) += 0.7 * seconds;
-  // The part of the pass that the update can run beside.
-  const double pass =
-      step.timeline.device_seconds(step.begin, step.update_begin) * (mode.in_backward ? 2 : 1) / 3;
+  load.on(period, Lane::kPython) += kCpuUpdatePythonShare * seconds;
+  // The update overlaps a pass, but only the part of it after the chunk's gradients are complete,
+  // or before its weights are needed. `beside` is the length of that part.
+  const double pass = step.timeline.device_seconds(step.begin, step.update_begin) *
+                      (mode.in_backward ? kBackwardPerForward : 1) / (kBackwardPerForward + 1);
   const double beside = mode.in_backward
                             ? step.timeline.device_seconds(chunk.ready_at, step.update_begin)
                             : step.timeline.device_seconds(step.begin, chunk.needed_at);
   double scale = 1;
   for (const Lane lane : {Lane::kCpuInHalf, Lane::kCpuInQuarter, Lane::kCpuInEighth}) {
     scale *= 2;
-    // Slack of a quarter on each bound covers the chunks that lie just beyond it.
-    if (beside < 1.25 * pass / scale) load.on(period, lane) += scale * seconds;
+    if (beside < kCpuLaneSlack * pass / scale) load.on(period, lane) += scale * seconds;
   }
-  // What does not fit into that part is waited for.
-  const double copies =
-      2 * static_cast<double>(chunk.trained) / step.gpu.to_device_gb_per_second * 1e-9;
+  // The step waits for whatever of the update and its copies does not fit into that part.
+  const double copies = transfer_seconds_at_gb(kRoundTrip * static_cast<double>(chunk.trained),
+                                               step.gpu.to_device_gb_per_second);
   for (const Lane lane : {Lane::kCompute, Lane::kPython})
     load.on(Period::kUpdate, lane) += std::max(0.0, seconds + copies - beside);
 }
 
-void price(const Step& step, const Packing& packing, std::size_t index, const StateMode& mode,
-           const Habits& habits, ChunkOption& option) {
+// Weights that live on the host are loaded for every forward and every backward pass.
+void price_host_weights(const Step& step, const Packing& packing, const Chunk& chunk,
+                        const StateMode& mode, ChunkOption& option) {
+  Cost& cost = option.cost;
+  const auto passes =
+      std::max<std::int64_t>(1, std::ranges::count_if(step.survey.runs, [&](const SectionRun& run) {
+                               return run.is_last && step.contains(run.begin);
+                             }));
+  const auto weights = std::ranges::count_if(
+      chunk.parameters, [&](std::size_t i) { return step.survey.parameters[i].pageable; });
+  const Bytes loaded = passes * packing.chunk_bytes;
+  const double loading =
+      transfer_seconds_at_gb(static_cast<double>(loaded), step.gpu.to_device_gb_per_second);
+  cost.host_bytes += packing.chunk_bytes;
+  for (const Period pass : {Period::kForward, Period::kBackward}) {
+    cost.load.on(pass, Lane::kCompute) += kLateLoadShare * loading;
+    cost.load.on(pass, Lane::kPython) +=
+        step.on_host(python::kPageWeight) * static_cast<double>(weights);
+    cost.copy(pass, loaded, 0, step.gpu);
+  }
+  // An update on the GPU writes the weights back. After the backward pass, it must load them too.
+  if (chunk.trained > 0 && !option.cpu_update()) {
+    cost.copy(update_period(mode), mode.in_backward ? 0 : packing.chunk_bytes, packing.chunk_bytes,
+              step.gpu);
+  }
+}
+
+void price_host_gradients(const Step& step, const Chunk& chunk, const StateMode& mode,
+                          const Habits& habits, ChunkOption& option) {
+  Cost& cost = option.cost;
+  cost.host_bytes += chunk.trained;
+  cost.copy(Period::kBackward, 0, chunk.trained, step.gpu);
+  if (!option.cpu_update()) cost.copy(update_period(mode), chunk.trained, 0, step.gpu);
+  // Nothing overlaps the copies for the script's own passes over the gradients, such as clipping.
+  const double passes = mode.in_backward ? 0 : kCopiesPerGradientPass * habits.gradient_passes;
+  for (const Lane lane : {Lane::kCompute, Lane::kToDevice, Lane::kToHost, Lane::kBothWays,
+                          Lane::kCpu, Lane::kPython}) {
+    cost.load.on(Period::kUpdate, lane) += transfer_seconds_at_gb(
+        passes * static_cast<double>(chunk.trained), step.gpu.to_device_gb_per_second);
+  }
+}
+
+void price_gpu_update(const Step& step, const Packing& packing, std::size_t index,
+                      const StateMode& mode, ChunkOption& option) {
   const Chunk& chunk = packing.chunks[index];
   const GpuProfile& gpu = step.gpu;
-  const Period period = mode.in_backward ? Period::kBackward : Period::kUpdate;
+  const Period period = update_period(mode);
   Cost& cost = option.cost;
-  const Bytes resident =
-      (option.weights_on_host ? 0 : chunk.pageable) + (option.state_on_host ? 0 : chunk.state);
-  cost.holds.push_back({step.begin, step.end, resident});
-  hold_gradients(step, packing, chunk, mode, option);
-
-  if (option.weights_on_host) {
-    const auto passes = std::max<std::int64_t>(
-        1, std::ranges::count_if(step.survey.runs, [&](const SectionRun& run) {
-          return run.is_last && step.contains(run.begin);
-        }));
-    cost.host_bytes += packing.chunk_bytes;
-    // Compute waits for every load, and a few of them are late even on a link with time to spare.
-    const double loading =
-        static_cast<double>(passes * packing.chunk_bytes) / gpu.to_device_gb_per_second * 1e-9;
-    for (const Period pass : {Period::kForward, Period::kBackward})
-      cost.load.on(pass, Lane::kCompute) += 0.06 * loading;
-    for (const Period pass : {Period::kForward, Period::kBackward})
-      cost.copy(pass, passes * packing.chunk_bytes, 0, gpu);
-    if (chunk.trained > 0 && !option.cpu_update())
-      cost.copy(period, mode.in_backward ? 0 : packing.chunk_bytes, packing.chunk_bytes, gpu);
-  }
-  const auto tensors = static_cast<double>(chunk.parameters.size());
-  if (option.weights_on_host) {
-    const auto weights = std::ranges::count_if(
-        chunk.parameters, [&](std::size_t i) { return step.survey.parameters[i].pageable; });
-    for (const Period pass : {Period::kForward, Period::kBackward})
-      cost.load.on(pass, Lane::kPython) +=
-          step.on_host(python::kPageWeight) * static_cast<double>(weights);
-  }
-  if (chunk.trained == 0) return;
-  const double copies = (option.cpu_update()    ? 2
-                         : option.state_on_host ? 4
-                                                : 0) +
-                        (option.gradients_on_host ? 2 : 0);
-  cost.load.on(period, Lane::kPython) += step.on_host(
-      python::kUpdateChunk + tensors * (python::kUpdateTensor + copies * python::kCopy));
-  if (option.gradients_on_host) {
-    cost.host_bytes += chunk.trained;
-    cost.copy(Period::kBackward, 0, chunk.trained, gpu);
-    if (!option.cpu_update()) cost.copy(period, chunk.trained, 0, gpu);
-    // Each pass of the script's own brings the gradient back, and most return it too.
-    const double passes = mode.in_backward ? 0 : 1.6 * habits.gradient_passes;
-    for (const Lane lane : {Lane::kCompute, Lane::kToDevice, Lane::kToHost, Lane::kBothWays,
-                            Lane::kCpu, Lane::kPython}) {
-      cost.load.on(Period::kUpdate, lane) +=
-          passes * static_cast<double>(chunk.trained) / gpu.to_device_gb_per_second * 1e-9;
-    }
-  }
-  cost.host_bytes += option.state_on_host ? chunk.state : 0;
-  // The last chunk to be ready has no work left to hide behind.
-  const bool is_tail = mode.in_backward && around(step, packing, chunk, 0).end == step.end;
-  if (option.cpu_update()) {
-    cost.host_bytes += option.weights_on_host ? 0 : chunk.trained;
-    cost.copy(period, option.weights_on_host ? 0 : chunk.trained, 0, gpu);
-    price_cpu_update(step, chunk, mode, option);
-    return;
-  }
   cost.load.on(period, Lane::kCompute) += update_seconds(step, packing, chunk, mode);
   if (mode.in_backward && !mode.fused)
     cost.holds.push_back({chunk.ready_at - 1, chunk.ready_at + 1, chunk.trained});
   if (option.state_on_host) {
+    // After the last chunk is ready, no kernels are left to hide the return of its state.
+    const bool is_tail = mode.in_backward && around(step, packing, chunk, 0).end == step.end;
     cost.copy(period, chunk.state, is_tail ? 0 : chunk.state, gpu);
     if (is_tail) cost.copy(Period::kUpdate, 0, chunk.state, gpu);
-    // State is fetched one chunk ahead, so only the work since the last chunk hides it, and never
-    // wholly. It hides best when such chunks are spread evenly, so ties go that way.
-    const double copying =
-        2 * static_cast<double>(chunk.state) / gpu.both_ways_gb_per_second * 1e-9;
+    // State is fetched one chunk ahead, so only the kernels since the previous chunk can hide it.
+    const double copying = transfer_seconds_at_gb(kRoundTrip * static_cast<double>(chunk.state),
+                                                  gpu.both_ways_gb_per_second);
     const double cover =
         step.timeline.device_seconds(around(step, packing, chunk, 0).begin, chunk.ready_at);
-    const double spread = std::fmod(static_cast<double>(index) * 0.6180339887, 1);
+    const double spread = std::fmod(static_cast<double>(index) * kInverseGoldenRatio, 1);
     cost.load.on(period, Lane::kCompute) +=
-        std::max((0.3 + 0.05 * spread) * copying, copying - cover);
+        std::max((kExposedStateShare + kSpreadShare * spread) * copying, copying - cover);
   }
+  // shared_cost() leaves no room for an oversize chunk's visit, so the chunk pays for its own.
   if (chunk.oversize && (option.state_on_host || option.gradients_on_host)) {
     const Bytes visiting =
         (option.state_on_host ? chunk.state : 0) + (option.gradients_on_host ? chunk.trained : 0);
@@ -211,99 +200,39 @@ void price(const Step& step, const Packing& packing, std::size_t index, const St
   }
 }
 
+// Fills in the option's cost.
+void price_chunk(const Step& step, const Packing& packing, std::size_t index, const StateMode& mode,
+                 const Habits& habits, ChunkOption& option) {
+  const Chunk& chunk = packing.chunks[index];
+  const Period period = update_period(mode);
+  Cost& cost = option.cost;
+  const Bytes resident =
+      (option.weights_on_host ? 0 : chunk.pageable) + (option.state_on_host ? 0 : chunk.state);
+  cost.holds.push_back({step.begin, step.end, resident});
+  hold_gradients(step, packing, chunk, mode, option);
+  if (option.weights_on_host) price_host_weights(step, packing, chunk, mode, option);
+  if (chunk.trained == 0) return;
+
+  const auto tensors = static_cast<double>(chunk.parameters.size());
+  const double copies = (option.cpu_update()    ? kCpuUpdateCopies
+                         : option.state_on_host ? kHostStateCopies
+                                                : 0) +
+                        (option.gradients_on_host ? kHostGradientCopies : 0);
+  cost.load.on(period, Lane::kPython) += step.on_host(
+      python::kUpdateChunk + tensors * (python::kUpdateTensor + copies * python::kCopy));
+  if (option.gradients_on_host) price_host_gradients(step, chunk, mode, habits, option);
+  cost.host_bytes += option.state_on_host ? chunk.state : 0;
+  if (option.cpu_update()) {
+    // Weights that live on the GPU have a copy on the host, which is sent over after the update.
+    cost.host_bytes += option.weights_on_host ? 0 : chunk.trained;
+    cost.copy(period, option.weights_on_host ? 0 : chunk.trained, 0, step.gpu);
+    price_cpu_update(step, chunk, mode, option);
+  } else {
+    price_gpu_update(step, packing, index, mode, option);
+  }
+}
+
 }  // namespace
-
-Habits habits_of(const Step& step) {
-  const Trace& trace = step.timeline.trace();
-  std::vector<bool> is_weight(trace.allocations.size());
-  // Before that, it is a result like any other.
-  std::vector<std::int64_t> gradient_from(is_weight.size(), kUnlimited);
-  std::int64_t gradients = 0;
-  std::int64_t accumulations = 0;
-  for (const SurveyParameter& parameter : step.survey.parameters) {
-    if (parameter.allocation >= 0 && !parameter.gradients.empty())
-      is_weight.at(static_cast<std::size_t>(parameter.allocation)) = true;
-    gradients += parameter.gradients.empty() ? 0 : 1;
-    for (const auto& [event, allocation] : parameter.gradients) {
-      if (allocation >= 0) {
-        std::int64_t& from = gradient_from.at(static_cast<std::size_t>(allocation));
-        from = std::min(from, event);
-      }
-      accumulations += step.contains(event) ? 1 : 0;
-    }
-  }
-  Habits habits{.leaves_gradients_alone = step.survey.steady_schedule};
-  std::int64_t touches = 0;
-  bool pending = false;
-  bool started = false;
-  for (std::size_t op = 0; op < trace.ops.size(); ++op) {
-    const Phase phase = phase_of(trace, op);
-    const auto event = static_cast<std::int64_t>(trace.ops[op].event);
-    if (phase == Phase::kBackward || phase == Phase::kOptimizer)
-      pending = phase == Phase::kBackward;
-    started = started || pending;
-    if (!started || (phase != Phase::kOther && phase != Phase::kForward)) continue;
-    const std::string& name = trace.texts[trace.sites[trace.ops[op].site].op];
-    for (const AllocationId id : operands_of(trace, op)) {
-      const bool reads_gradient =
-          event >= gradient_from[id] && (pending || !name.ends_with("zero_"));
-      if (reads_gradient || (is_weight[id] && pending)) habits.leaves_gradients_alone = false;
-      if (is_weight[id] && phase == Phase::kOther) habits.leaves_weights_alone = false;
-      touches += reads_gradient && step.contains(event) ? 1 : 0;
-    }
-  }
-  habits.gradient_passes = static_cast<double>(touches + accumulations - gradients) /
-                           static_cast<double>(std::max<std::int64_t>(gradients, 1));
-  habits.gradient_passes = std::max(0.0, habits.gradient_passes);
-  return habits;
-}
-
-Packing pack(const Step& step) {
-  const Survey& survey = step.survey;
-  std::vector<Bytes> sizes{kAlignment};
-  for (const SurveyParameter& parameter : survey.parameters) {
-    if (parameter.pageable) sizes.push_back(round_up(parameter.bytes, kAlignment));
-  }
-  std::ranges::sort(sizes);
-  const Bytes all = std::reduce(sizes.begin(), sizes.end());
-  const Bytes usual = *std::prev(std::ranges::upper_bound(sizes, 3 * sizes[sizes.size() * 9 / 10]));
-  const Bytes least = std::max(usual, std::min(all / 64, 256 * kMiB));
-
-  const std::vector<std::int64_t> uses = first_uses(step);
-  std::vector<std::size_t> order(uses.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, {}, [&](std::size_t i) { return uses[i]; });
-  Packing best;
-  double least_cost = HUGE_VAL;
-  for (Bytes sixty_fourths = 64; sixty_fourths <= 160; ++sixty_fourths) {
-    std::vector<Chunk> chunks =
-        fill(survey, order, round_up(least * sixty_fourths / 64, kAlignment));
-    const Bytes size =
-        std::max(kAlignment, std::ranges::max(chunks, {}, &Chunk::pageable).pageable);
-    // Waste is copied with every chunk, and a few slots are paid for in full.
-    const auto cost = static_cast<double>(size) *
-                      static_cast<double>(3 + std::ranges::count_if(chunks, &Chunk::pageable));
-    if (cost >= least_cost) continue;
-    least_cost = cost;
-    best = {size, std::move(chunks)};
-  }
-  for (Chunk& chunk : best.chunks) {
-    chunk.needed_at = std::min(uses[chunk.parameters.front()], step.update_begin);
-    for (const std::size_t index : chunk.parameters) {
-      const SurveyParameter& parameter = survey.parameters[index];
-      const auto ready = std::ranges::find_if(
-          parameter.gradients, [&](const auto& each) { return step.contains(each.event); });
-      if (ready != parameter.gradients.end())
-        chunk.ready_at = std::max(chunk.ready_at, ready->event);
-      if (parameter.gradients.empty()) continue;
-      chunk.trained += parameter.bytes;
-      chunk.trained_elements += parameter.elements;
-      for (const std::int64_t allocation : parameter.state)
-        chunk.state += step.timeline.life_of(allocation).bytes;
-    }
-  }
-  return best;
-}
 
 std::vector<ChunkOption> chunk_options(const Step& step, const Packing& packing, std::size_t index,
                                        const StateMode& mode, const Habits& habits) {
@@ -312,8 +241,8 @@ std::vector<ChunkOption> chunk_options(const Step& step, const Packing& packing,
   for (const bool weights : {false, true}) {
     if (weights && (mode.slots == 0 || chunk.pageable == 0)) continue;
     const auto add = [&](bool gradients, bool state, Updater updater) {
-      price(step, packing, index, mode, habits,
-            options.emplace_back(weights, gradients, state, updater, Cost{}));
+      price_chunk(step, packing, index, mode, habits,
+                  options.emplace_back(weights, gradients, state, updater, Cost{}));
     };
     add(false, false, Updater::kGpu);
     if (!mode.streams || chunk.trained == 0) continue;
@@ -321,7 +250,7 @@ std::vector<ChunkOption> chunk_options(const Step& step, const Packing& packing,
     if (!mode.in_backward) add(true, chunk.state > 0, Updater::kGpu);
     if (!mode.cpu_updates) continue;
     add(true, true, Updater::kCpu);
-    // Only a weight on the host can make its next user wait.
+    // Overlapping needs the weights on the host: only their load can make the forward pass wait.
     if (weights && !mode.in_backward) add(true, true, Updater::kCpuOverlapped);
   }
   return options;
@@ -338,13 +267,13 @@ Cost shared_cost(const Step& step, const Packing& packing, const StateMode& mode
       first_ready = std::min(first_ready, chunk.ready_at);
     largest = std::max(largest, chunk.trained);
   }
-  // An optimizer that is not fused makes a temporary of the size of what it updates. In the
-  // backward pass, that is each chunk's own cost.
-  return {
-      .load{},
-      .holds{{step.begin, step.end, mode.slots * packing.chunk_bytes},
-             {first_ready, step.end,
-              (mode.streams ? 2 * visiting : 0) + (mode.fused || mode.in_backward ? 0 : largest)}}};
+  // An optimizer that is not fused makes a temporary as large as the weights that it updates. When
+  // chunks are updated in the backward pass, each chunk's option holds that temporary instead.
+  return {.load{},
+          .holds{{step.begin, step.end, mode.slots * packing.chunk_bytes},
+                 {first_ready, step.end,
+                  (mode.streams ? kVisitingChunks * visiting : 0) +
+                      (mode.fused || mode.in_backward ? 0 : largest)}}};
 }
 
 std::vector<Hold> holds_besides_state(const Step& step, const Packing& packing) {

@@ -1,51 +1,28 @@
+// The options for a model's state: where each chunk's weights, gradients and optimizer state live,
+// and what updates them.
 #pragma once
 
 #include "planner/single_gpu/costs.h"
+#include "planner/single_gpu/habits.h"
+#include "planner/single_gpu/packing.h"
 
 namespace memplan::planner {
 
-// What the trace shows the script to do with its parameters and gradients.
-struct Habits {
-  bool leaves_gradients_alone =
-      true;  // between the backward pass and the update, and the weights too
-  bool leaves_weights_alone = true;  // outside the forward and backward passes and the update
-  double gradient_passes = 0;        // how often a step goes over each gradient besides those
-};
-
-Habits habits_of(const Step& step);
-
-struct Chunk {
-  std::vector<std::size_t> parameters;  // of the survey
-  Bytes pageable = 0;  // weights that a slot can hold; none if one is too large for it
-  Bytes trained = 0;
-  Bytes state = 0;
-  std::int64_t trained_elements = 0;
-  std::int64_t needed_at = 0;  // when the forward pass first uses it
-  std::int64_t ready_at = -1;  // when its gradients are first complete
-  bool oversize = false;
-};
-
-struct Packing {
-  Bytes chunk_bytes = 0;
-  std::vector<Chunk> chunks;
-};
-
-// In the order of first use, at the size that wastes least. A few very large tensors stand alone.
-Packing pack(const Step& step);
-
-// What holds for every chunk.
+// The settings that all chunks share.
 struct StateMode {
   bool in_backward = false;  // each chunk is updated as soon as its gradients are complete
   bool streams = false;      // some optimizer state or gradients may live on the host
-  int slots = 0;             // for weights that live on the host
-  bool fused = false;
-  bool cpu_updates = false;
+  int slots = 0;             // on the GPU, for the chunks whose weights live on the host
+  bool fused = false;        // the update uses a fused optimizer
+  bool cpu_updates = false;  // the CPU may update chunks
 };
 
 enum class Updater : std::uint8_t {
   kGpu,
   kCpu,
-  kCpuOverlapped,  // step() does not wait: the next forward pass does, when it reaches the chunk
+  // On the CPU, and step() does not wait for it. The next forward pass waits, when it reaches the
+  // chunk.
+  kCpuOverlapped,
 };
 
 struct ChunkOption {
@@ -58,10 +35,11 @@ struct ChunkOption {
   [[nodiscard]] bool cpu_update() const { return updater != Updater::kGpu; }
 };
 
-// The first option keeps everything on the GPU.
+// The options that the mode allows for `packing.chunks[index]`. The first keeps all on the GPU.
 std::vector<ChunkOption> chunk_options(const Step& step, const Packing& packing, std::size_t index,
                                        const StateMode& mode, const Habits& habits);
-// The slots, and the room for what is on its way.
+// The memory that the mode takes whatever the chunks' options are: the slots, and room for the
+// state and gradients that are on their way to or from the host.
 Cost shared_cost(const Step& step, const Packing& packing, const StateMode& mode);
 // The trace's own allocations, less those that chunk_options accounts for.
 std::vector<Hold> holds_besides_state(const Step& step, const Packing& packing);

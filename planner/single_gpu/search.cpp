@@ -4,46 +4,33 @@
 #include <future>
 #include <utility>
 
-#include "core/errors.h"
+#include "planner/single_gpu/live_bytes.h"
 
 namespace memplan::planner {
 namespace {
 
+// A step is cut into about this many intervals at most, since every move of the search visits all.
 constexpr std::size_t kMostCuts = 400;
+// A larger gradient moves the peak so much that an interval starts where it is complete.
+constexpr Bytes kLargeGradient = 256 * kMiB;
+// The numbers of slots to try: enough to load weights ahead, and the fewest, to save memory.
+constexpr int kAmpleSlots = 4;
+constexpr int kFewestSlots = 2;
+// With the fewest slots, a load cannot start until the previous chunk's work is over. That is taken
+// to add this share to the step.
+constexpr double kFewestSlotsDelay = 0.1;
+// Predicted times are too hopeful for plans that rely on overlapping copies, so such plans must win
+// by a margin. This factor is for taking over the model's state at all.
+constexpr double kManagedStateRisk = 1.002;
+// This is added where gradients or optimizer state may live on the host.
+constexpr double kStreamingRisk = 0.05;
+// And this where weights may live there too.
+constexpr double kPagingRisk = 0.02;
+// The leanest peak is narrowed down to one part in this many.
+constexpr Bytes kLeanestResolution = 200;
 
-std::vector<Hold> all_holds(const Timeline& timeline) {
-  std::vector<Hold> holds(timeline.trace().allocations.size());
-  for (std::size_t id = 0; id < holds.size(); ++id)
-    holds[id] = timeline.life_of(static_cast<std::int64_t>(id));
-  return holds;
-}
-
-Step heaviest_step(const Timeline& timeline, const Survey& survey, const GpuProfile& gpu) {
-  const std::vector<std::int64_t>& bounds = timeline.step_bounds();
-  if (bounds.size() < 2)
-    throw Unsupported("no training step was seen, so there is nothing to plan");
-  std::vector<Hold> holds = all_holds(timeline);
-  for (const SectionRun& run : survey.runs) {
-    for (const SurveyValue& value : run.values) {
-      if (!value.saved || value.allocation < 0) continue;
-      const Hold life = timeline.life_of(value.allocation);
-      holds.push_back({life.end, value.unpacked_at, life.bytes});
-    }
-  }
-  // The first step also builds the model, and has no optimizer state yet.
-  const std::vector<double> peaks = Profile(bounds, holds).peaks();
-  const auto index = static_cast<std::size_t>(
-      std::max_element(peaks.begin() + (peaks.size() > 1 ? 1 : 0), peaks.end()) - peaks.begin());
-  Step step{timeline, survey, gpu, bounds[index], bounds[index + 1], bounds[index + 1] - 1};
-  const Trace& trace = timeline.trace();
-  for (std::int64_t op = timeline.kernel_at(step.end); op-- > timeline.kernel_at(step.begin);) {
-    const Op& kernel = trace.ops[static_cast<std::size_t>(op)];
-    if (trace.sites[kernel.site].phase != Phase::kOptimizer) break;
-    step.update_begin = static_cast<std::int64_t>(kernel.event);
-  }
-  return step;
-}
-
+// The events that cut the step into intervals: the bounds of the sections' runs, the starts of
+// their backward passes, and the large gradients.
 std::vector<std::int64_t> cuts_of(const Step& step) {
   std::vector<std::int64_t> inner;
   for (const SectionRun& run : step.survey.runs) {
@@ -53,7 +40,7 @@ std::vector<std::int64_t> cuts_of(const Step& step) {
   }
   for (const SurveyParameter& parameter : step.survey.parameters) {
     for (const auto& [event, allocation] : parameter.gradients) {
-      if (step.contains(event) && parameter.bytes > 256 * kMiB) inner.push_back(event);
+      if (step.contains(event) && parameter.bytes > kLargeGradient) inner.push_back(event);
     }
   }
   std::ranges::sort(inner);
@@ -64,6 +51,7 @@ std::vector<std::int64_t> cuts_of(const Step& step) {
   return cuts;
 }
 
+// The trace's own time in each period. All before the update that is in no section is backward.
 Load period_seconds(const Step& step, bool with_update) {
   const Timeline& timeline = step.timeline;
   Load load;
@@ -81,7 +69,8 @@ Load period_seconds(const Step& step, bool with_update) {
   return load;
 }
 
-// The executor follows the forward pass op by op as soon as any activation is not simply kept.
+// Adds the host's time for following the forward pass op by op, which the executor must do as soon
+// as any activation is recomputed or offloaded.
 Choices with_following(Choices choices, const Step& step) {
   for (const SectionRun& run : step.survey.runs) {
     if (!step.contains(run.begin)) continue;
@@ -93,12 +82,11 @@ Choices with_following(Choices choices, const Step& step) {
   return choices;
 }
 
-// The more a plan leans on overlapping copies, the more the model flatters it, so it has to win by
-// more.
+// The time by which solutions are compared: the predicted one, with a margin for its risk.
 double with_risk(const Solution& solution) {
   if (!solution.mode) return solution.seconds;
-  return solution.seconds *
-         (1.002 + (solution.mode->streams ? 0.05 : 0) + (solution.mode->slots > 0 ? 0.02 : 0));
+  return solution.seconds * (kManagedStateRisk + (solution.mode->streams ? kStreamingRisk : 0) +
+                             (solution.mode->slots > 0 ? kPagingRisk : 0));
 }
 
 Choices with_capacities(Choices choices, Bytes budget, Bytes host_budget) {
@@ -121,7 +109,8 @@ Search::Search(const Trace& trace, const Survey& survey, const GpuProfile& gpu, 
   StateMode mode{.in_backward = habits_.leaves_gradients_alone,
                  .fused = survey.is_fused || (survey.can_fuse && !exact),
                  .cpu_updates = !exact && habits_.leaves_weights_alone};
-  for (const auto& [streams, slots] : {std::pair(false, 0), {true, 0}, {true, 4}, {true, 2}}) {
+  for (const auto& [streams, slots] :
+       {std::pair(false, 0), {true, 0}, {true, kAmpleSlots}, {true, kFewestSlots}}) {
     mode.streams = streams;
     mode.slots = slots;
     add_variants(mode);
@@ -132,18 +121,18 @@ void Search::add_variants(std::optional<StateMode> mode) {
   Variant variant{mode, {}, {}};
   std::vector<Hold> holds = mode ? holds_besides_state(step_, packing_) : all_holds(timeline_);
   if (mode) std::ranges::copy(shared_cost(step_, packing_, *mode).holds, std::back_inserter(holds));
-  const Profile profile(cuts_of(step_), holds);
+  const LiveBytes live(cuts_of(step_), holds);
   Choices& choices = variant.choices;
   choices.fixed = period_seconds(step_, !mode);
-  // With two slots, a load cannot start until the last chunk's work is over.
-  if (mode && mode->slots == 2)
-    choices.fixed.on(Period::kUpdate, Lane::kCompute) += 0.1 * choices.fixed.step_seconds();
-  choices.fixed.bytes = profile.peaks();
+  if (mode && mode->slots == kFewestSlots)
+    choices.fixed.on(Period::kUpdate, Lane::kCompute) +=
+        kFewestSlotsDelay * choices.fixed.step_seconds();
+  choices.fixed.bytes = live.peaks();
   choices.fixed.bytes.push_back(0);
   const auto add_group = [&](const auto& options) {
     std::vector<Load>& group = choices.groups.emplace_back();
     for (const auto& option : options) {
-      group.push_back({option.cost.load.seconds, profile.rise(option.cost.holds)});
+      group.push_back({option.cost.load.seconds, live.rise(option.cost.holds)});
       group.back().bytes.push_back(static_cast<double>(option.cost.host_bytes));
     }
   };
@@ -202,9 +191,10 @@ std::optional<Solution> Search::fastest(Bytes budget, Bytes host_budget, int eff
 Solution Search::leanest(Bytes host_budget) const {
   Solution best = untouched();
   for (const Variant& variant : variants_) {
-    // The two budgets compete, so this closes in on the least that also suits the host.
-    for (Bytes low = 0, high = best.peak; high - low > best.peak / 200;) {
-      const Bytes budget = low == 0 ? high - 1 - best.peak / 200 : (low + high) / 2;
+    // Saving the GPU's memory takes the host's, so bisect for the lowest peak that fits the host.
+    // The first try is just under the best so far, which rules out most variants at once.
+    for (Bytes low = 0, high = best.peak; high - low > best.peak / kLeanestResolution;) {
+      const Bytes budget = low == 0 ? high - 1 - best.peak / kLeanestResolution : (low + high) / 2;
       Solution solution = describe(
           variant, planner::leanest(with_capacities(variant.choices, budget, host_budget)));
       if (solution.peak > budget || solution.host_bytes > host_budget) {

@@ -1,3 +1,5 @@
+// The search for a single-GPU plan: which activations to recompute or offload, and where each chunk
+// of the model lives, so that a step fits a budget and is as fast as it can be.
 #pragma once
 
 #include "planner/single_gpu/activations.h"
@@ -7,13 +9,15 @@ namespace memplan::planner {
 
 struct Solution {
   std::vector<std::pair<std::string, SectionOption>> sections;
-  std::optional<StateMode> mode;    // none: the model's state is left as it is
-  std::vector<ChunkOption> chunks;  // as in Search::packing()
+  std::optional<StateMode> mode;    // empty if the model's state is left as it is
+  std::vector<ChunkOption> chunks;  // one for each chunk of Search::packing()
   Bytes peak = 0;                   // of live bytes
   Bytes host_bytes = 0;
   double seconds = 0;
-  double seconds_with_state_alone = 0;  // were every activation kept
-  bool waits_for_host = false;          // a pass is no faster than Python can launch its kernels
+  // The step's time with the same options for the chunks, but with every activation kept.
+  double seconds_with_state_alone = 0;
+  // In the forward or the backward pass, Python is the busiest lane.
+  bool waits_for_host = false;
 };
 
 // Prices every option once, and then answers for any budget. The arguments must outlive it.
@@ -22,22 +26,28 @@ class Search {
   // With `exact`, nothing is chosen that changes rounding.
   Search(const Trace& trace, const Survey& survey, const GpuProfile& gpu, bool exact);
 
+  // Empty if nothing is found that fits. `effort` is the annealing's moves for each group.
   [[nodiscard]] std::optional<Solution> fastest(Bytes budget, Bytes host_budget,
-                                                int effort = 3000) const;
+                                                int effort = kDefaultMovesPerGroup) const;
+  // The solution with the lowest peak that it finds within the budget on the host, however slow.
   [[nodiscard]] Solution leanest(Bytes host_budget) const;
   [[nodiscard]] const Packing& packing() const { return packing_; }
   [[nodiscard]] const Habits& habits() const { return habits_; }
-  // With everything kept and left as it is.
+  // The script as it is: every activation kept, and the model's state left alone.
   [[nodiscard]] Solution untouched() const;
 
  private:
+  // One problem for the annealing. Each mode has its own, since a mode changes all the chunks.
   struct Variant {
     std::optional<StateMode> mode;
     std::vector<std::vector<ChunkOption>> chunks;
-    Choices choices;  // the sections, then the chunks; the last resource is the host's memory
+    // Its groups are the sections and then the chunks. Its capacities are the GPU's memory in each
+    // interval of the step, and then the host's memory.
+    Choices choices;
   };
 
-  // One that keeps every activation, and one that may choose.
+  // Adds two variants of the mode. One keeps every activation, and so does not pay for following
+  // the forward pass. The other may recompute and offload.
   void add_variants(std::optional<StateMode> mode);
   [[nodiscard]] Solution describe(const Variant& variant, const Picks& picks) const;
 
