@@ -1,3 +1,4 @@
+// Builds small traces for tests, by hand or at random.
 #pragma once
 
 #include <random>
@@ -17,6 +18,15 @@ struct TraceBuilder {
     trace.allocations.push_back(allocation);
     trace.events.push_back({EventKind::kAlloc, allocation.site, id});
     return id;
+  }
+
+  // A kernel. The allocations that come next are its own.
+  void run(Phase phase, std::int64_t nanoseconds, const std::vector<AllocationId>& operands = {},
+           std::int64_t flops = 0) {
+    trace.operands.insert(trace.operands.end(), operands.begin(), operands.end());
+    trace.ops.push_back({trace.events.size(), static_cast<SiteId>(trace.sites.size()),
+                         static_cast<std::uint32_t>(trace.operands.size()), flops, nanoseconds});
+    trace.sites.push_back({.phase = phase});
   }
 
   void free(AllocationId id) { trace.events.push_back({EventKind::kFree, 0, id}); }

@@ -40,7 +40,8 @@ TEST(Layouts, StagesCoverTheLayersAndMoreMemoryIsNeverSlower) {
           degrees.dp * degrees.shard * layout.schedule.micro_batches * layout.schedule.accumulation,
           64);
       if (layout.peak > limit) continue;
-      // Boundaries are chosen by the slowest stage, which is not quite the whole step.
+      // Boundaries are chosen to speed up the slowest stage, which is not quite the same as the
+      // whole step, so a little more memory can cost a little time.
       EXPECT_LE(layout.seconds, std::exchange(last, layout.seconds) * 1.02) << seed;
     }
     EXPECT_LT(last, 1e9);

@@ -1,3 +1,4 @@
+// A fixture for the runtime's tests, and helpers that write and check an array's contents.
 #pragma once
 
 #include <gtest/gtest.h>
