@@ -1,3 +1,4 @@
+// The type for sizes in bytes, with its units, limits and rounding.
 #pragma once
 
 #include <cstdint>

@@ -1,3 +1,4 @@
+// PyTorch's element types, for code that does not link torch.
 #pragma once
 
 #include <cstdint>
@@ -8,7 +9,7 @@
 
 namespace memplan {
 
-// Ordered as c10::ScalarType is, so that dtype arguments of ops need no translation.
+// Numbered as c10::ScalarType is, so that the dtype arguments of ops need no translation.
 enum class DType : std::uint8_t {
   kU8 = 0,
   kI8 = 1,

@@ -1,3 +1,4 @@
+// The exceptions that memplan throws.
 #pragma once
 
 #include <stdexcept>

@@ -1,3 +1,4 @@
+// Fills a trace's tables of texts and sites without duplicates.
 #pragma once
 
 #include <string>
@@ -8,7 +9,8 @@
 
 namespace memplan {
 
-// Adds texts and sites to a trace that has none yet, each once.
+// intern() returns the id of a text or site, and adds it if it is new. The trace must start with
+// none of its own.
 class Tables {
  public:
   explicit Tables(Trace& trace) : trace_(trace) {}

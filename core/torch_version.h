@@ -1,3 +1,4 @@
+// The release of torch whose behaviour is predicted.
 #pragma once
 
 #include <compare>

@@ -1,3 +1,5 @@
+// The Trace: every request that a run made of its allocators, and every kernel that it ran, in
+// order. The tracer writes it, and the allocator models and the planner read it.
 #pragma once
 
 #include <cstdint>
@@ -12,7 +14,7 @@
 
 namespace memplan {
 
-// Indices into a Trace's tables. Text 0 is the empty string; site 0 is "nowhere".
+// Indices into a Trace's tables. Text 0 is the empty string, and site 0 is "nowhere".
 using TextId = std::uint32_t;
 using SiteId = std::uint32_t;
 using AllocationId = std::uint32_t;
@@ -25,8 +27,8 @@ inline constexpr std::uint32_t kMaxPools = 1U << 30U;
 // A torch.cuda.MemPool, or a CUDA graph's. Number 0 is the default pool.
 struct PrivatePool {
   std::uint32_t number = 0;
-  bool lends = false;    // use_on_oom
-  bool unsplit = false;  // no_split
+  bool lends = false;    // use_on_oom: the default pool may borrow from it when memory is short
+  bool unsplit = false;  // no_split: its blocks are never split
 
   bool operator==(const PrivatePool&) const = default;
 };
@@ -52,21 +54,25 @@ Category category_named(std::string_view name);
 struct Site {
   TextId op = 0;
   TextId module = 0;
-  TextId user_line = 0;     // "file:line" in the user's own code
-  TextId library_line = 0;  // the innermost line outside torch, where that is a library's
+  TextId user_line = 0;  // "file:line" in the user's own code
+  // The innermost line outside torch, if that line is in a library rather than the user's code.
+  TextId library_line = 0;
   Phase phase = Phase::kSetup;
 
   bool operator==(const Site&) const = default;
 };
 
 struct Allocation {
-  Bytes bytes = 0;        // as requested, unrounded; 0 if only the upper bound expects any
+  // The size as requested, before rounding. It is 0 for memory that a kernel probably does not
+  // take, but might.
+  Bytes bytes = 0;
   Bytes upper_bytes = 0;  // above `bytes` where the size is an estimate
   SiteId site = 0;
   StreamId stream = 0;
   TextId shape = 0;  // such as "bf16[8,1024]"
   TextId name = 0;   // of a parameter, gradient or optimizer state
-  // What the tracer was told. Activations follow from lifetimes: see memory/breakdown.h.
+  // The label that the tracer was given, if any. Activations have none: memory/breakdown.h infers
+  // them from their lifetimes.
   Category category = Category::kTemporary;
   bool optional = false;  // the kernel makes do without it when memory is short
   bool pinned = false;    // page-locked host memory
@@ -85,7 +91,9 @@ enum class EventKind : std::uint8_t {
   kStepEnd,
   kEvaluationEnd,  // an outermost module, named by text `value`, has run with gradients off
   kReleasePool,    // `value`: its number
-  kFreeRequested,  // of a real run's block that waited for other streams until its kFree
+  // Only in a real run: the program has freed the block, but it stays in use by other streams until
+  // its kFree.
+  kFreeRequested,
 };
 
 struct Event {
@@ -108,9 +116,10 @@ struct OpCounts {
 
 // One call of a kernel.
 struct Op {
-  std::uint64_t event = 0;  // its allocations begin here
+  std::uint64_t event = 0;  // the index of the event at which its allocations begin
   SiteId site = 0;
-  std::uint32_t operands_end = 0;  // in Trace::operands; they begin where the last op's end
+  // The end of its operands in Trace::operands. They begin where the previous op's end.
+  std::uint32_t operands_end = 0;
   std::int64_t flops = 0;
   std::int64_t nanoseconds = 0;  // on the device, measured or from a roofline
 
@@ -126,7 +135,7 @@ struct SegmentChange {
   std::uint32_t pool = 0;
   bool released = false;
   bool small = false;
-  bool expandable = false;  // pages of a range, which join their neighbours
+  bool expandable = false;  // pages of an expandable segment, which merge with their neighbours
 
   bool operator==(const SegmentChange&) const = default;
 };
@@ -135,7 +144,7 @@ struct SegmentChange {
 struct Placement {
   std::vector<Address> addresses;  // by allocation; 0 where it ran out of memory
   std::vector<SegmentChange> segments;
-  // How many of the first entries in each were there before recording began.
+  // How many of the first addresses, and of the first segments, predate the start of recording.
   std::uint32_t inherited_allocations = 0;
   std::uint32_t inherited_segments = 0;
 
@@ -154,8 +163,9 @@ struct Trace {
   std::vector<Allocation> allocations;  // in order of their kAlloc events
   std::vector<Event> events;
   std::vector<Op> ops;
-  std::vector<AllocationId> operands;  // what each op read or wrote, of what was there before it
-  Placement recorded;                  // empty unless the trace is of a real run
+  // For each op in turn, the allocations that it read or wrote and that existed before it.
+  std::vector<AllocationId> operands;
+  Placement recorded;  // empty unless the trace is of a real run
 
   bool operator==(const Trace&) const = default;
 };

@@ -1,3 +1,4 @@
+// Writes a Trace as bytes, and reads it back. docs/formats.md describes the format.
 #pragma once
 
 #include <cstdint>
@@ -8,7 +9,6 @@
 
 namespace memplan {
 
-// The layout is in docs/formats.md.
 inline constexpr std::string_view kTraceMagic = "MEMPLANT";
 inline constexpr std::uint64_t kTraceFormat = 1;
 
