@@ -1,3 +1,4 @@
+// The address map: where an allocator's segments, and the live blocks in them, lie at one moment.
 #pragma once
 
 #include <vector>
@@ -23,12 +24,12 @@ struct Segment {
 // What an allocator holds at one moment.
 struct AddressMap {
   std::vector<Segment> segments;  // in order of address
-  std::vector<PlacedBlock> live;  // also those in no known segment
+  std::vector<PlacedBlock> live;  // every live block, including any that lies in no known segment
   Bytes reserved = 0;
   Bytes in_use = 0;
 };
 
-// After the segment changes that precede `event`, and before the event itself.
+// The map just before `event`, including the segments that were taken or released for it.
 AddressMap address_map_at(const Trace& trace, const Placement& placement, std::size_t event);
 
 }  // namespace memplan

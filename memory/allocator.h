@@ -1,3 +1,5 @@
+// The interface that every allocator model implements, and its statistics. A segment is memory that
+// an allocator got from the driver, and a block is a piece of an allocator's memory.
 #pragma once
 
 #include <algorithm>
@@ -13,6 +15,7 @@
 
 namespace memplan {
 
+// A count of bytes, and the highest value that it has had.
 struct Gauge {
   Bytes current = 0;
   Bytes peak = 0;
@@ -45,7 +48,7 @@ class Allocator {
   // Gives back what the driver can take. Like the real call, it waits for the device first.
   virtual void empty_cache() = 0;
 
-  // The rest change nothing in a model that has no such notion.
+  // These do nothing in a model that does not track streams, private pools or delayed frees.
   virtual void record_stream(Handle /*handle*/, StreamId /*stream*/) {}
   virtual void synchronize() {}
   virtual void release_pool(std::uint32_t /*number*/) {}
@@ -53,20 +56,22 @@ class Allocator {
   virtual void request_free(Handle /*handle*/) {}
   // Starts from a real allocator's segments, in order of address. False if the model cannot.
   virtual bool inherit(std::span<const SegmentChange> /*segments*/) { return false; }
-  // Then takes each block that was in them, in order. `limit` is where the next one begins.
+  // After the segments, takes over each block that was in them, in order of address. `limit` is the
+  // address of the next block.
   virtual std::optional<Handle> inherit(Address /*address*/, Bytes /*bytes*/, Address /*limit*/) {
     return std::nullopt;
   }
 
   [[nodiscard]] virtual Address address(Handle handle) const = 0;
-  // What the block counts for in `allocated`.
+  // The size that the block adds to `stats().allocated`.
   [[nodiscard]] virtual Bytes block_size(Handle handle) const = 0;
-  // What a request that misses the cache asks of the driver: "Tried to allocate ...".
+  // How much the allocator asks of the driver if no cached block serves a request. PyTorch prints
+  // this figure after "Tried to allocate".
   [[nodiscard]] virtual Bytes growth_for(Bytes bytes) const = 0;
 
   // A cap on reserved bytes, as torch.cuda.set_per_process_memory_fraction sets it.
   void set_cap(Bytes cap) { cap_ = cap; }
-  // Where PyTorch's native models note each segment that they take or give back.
+  // Makes the models of PyTorch's native allocator append each segment that they take or release.
   void keep_journal(std::vector<SegmentChange>* journal) { journal_ = journal; }
   [[nodiscard]] Bytes cap() const { return cap_; }
   [[nodiscard]] const MemoryStats& stats() const { return stats_; }

@@ -151,7 +151,7 @@ AllocatorConfig parse_allocator_config(std::string_view text, TorchVersion torch
   AllocatorConfig config;
   if (torch >= TorchVersion{2, 13}) config.tie_break = TieBreak::kOldestSegment;
   const std::vector<Setting> settings = split_settings(text);
-  // Other settings are checked against this one, wherever it stands.
+  // Read this setting first, wherever it is in the text, since others are checked against it.
   for (const Setting& setting : settings) {
     if (setting.key == "large_segment_size_mb") {
       config.large_segment_size = config.max_non_split_rounding = setting.mebibytes(11);

@@ -1,3 +1,4 @@
+// An allocator's settings, and the parser for PYTORCH_CUDA_ALLOC_CONF.
 #pragma once
 
 #include <array>
@@ -12,7 +13,8 @@ namespace memplan {
 // Which of two equally large free blocks is taken.
 enum class TieBreak : std::uint8_t { kLowestAddress, kOldestSegment };
 
-// When a block that other streams used (record_stream) can be reused. A real run lies between.
+// When a freed block that other streams used (record_stream) becomes reusable. These are the
+// earliest and the latest case, and a real run lies between them.
 enum class StreamTiming : std::uint8_t { kAtNextAllocation, kAtNextSynchronize };
 
 // kCompacting is memplan's own arena, which no setting of PyTorch's selects.
@@ -26,7 +28,8 @@ struct AllocatorConfig {
   Bytes max_non_split_rounding = 20 * kMiB;
   double garbage_collection_threshold = 0;
   double memory_fraction = 1;
-  // Indexed by floor(log2(size)) - 20, clamped. 0 and 1 mean "round to 512 bytes".
+  // roundup_power2_divisions for sizes from 1 MiB, 2 MiB, 4 MiB and so on: the index is
+  // floor(log2(size)) - 20, clamped. The values 0 and 1 mean "round to 512 bytes".
   std::array<int, 16> roundup_divisions{};
   Bytes pinned_max_round_size = kUnlimited;
   Bytes pinned_max_cached_size = kUnlimited;

@@ -1,3 +1,4 @@
+// Finds the smallest free block that fits a request, fast enough to replay millions of events.
 #pragma once
 
 #include <array>
@@ -9,9 +10,10 @@
 
 namespace memplan {
 
-// One pool's free blocks, ordered by size, then rank, then address. Sizes fall into fine bins, and
-// a bitmap finds the next bin in use. A bin mostly holds one block; it is a treap in case it holds
-// many. `Nodes` maps a handle to a record with a `size`, `rank`, `address`, `bin` and `links`.
+// One pool's free blocks, ordered by size, then rank, then address. Sizes fall into narrow bins,
+// and a bitmap finds the next bin that is not empty. Most bins hold one block, but each is a treap
+// (a randomly balanced search tree) in case it holds many. `Nodes` maps a handle to a record with a
+// `size`, `rank`, `address`, `bin` and `links`.
 template <class Nodes>
 class BestFitIndex {
  public:
@@ -28,7 +30,7 @@ class BestFitIndex {
     node.bin = static_cast<std::uint16_t>(bin);
     while (*slot != kNone && priority(*slot) > priority(handle))
       slot = &child_toward(*slot, handle);
-    // What hung here is split around the new node.
+    // Split the subtree that was here into the nodes below and above the new one.
     std::array sides{&node.links[0], &node.links[1]};
     for (Handle rest = *slot; rest != kNone;) {
       const bool above = precedes(handle, rest);

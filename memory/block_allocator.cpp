@@ -35,7 +35,8 @@ BlockAllocator::BlockAllocator(const AllocatorConfig& config, Driver driver)
 [[gnu::flatten]] std::optional<Allocator::Handle> BlockAllocator::allocate(Bytes bytes,
                                                                            StreamId stream,
                                                                            PrivatePool owner) {
-  // PyTorch treats an allocation in a private pool as one in a graph capture: it never waits.
+  // PyTorch treats an allocation in a private pool like one during a graph capture, so it does not
+  // check whether other streams have finished with freed blocks.
   if (owner.number != 0) {
     live_pools_.try_emplace(owner.number, owner);
   } else if (!awaiting_streams_.empty() &&
@@ -135,7 +136,8 @@ std::vector<Allocator::Handle> BlockAllocator::free_blocks(PoolId pool, Bytes le
 }
 
 bool BlockAllocator::inherit(std::span<const SegmentChange> segments) {
-  // Private pools may be of the other kind.
+  // A run can have both expandable and ordinary segments, because private pools may differ from the
+  // default one. Only those of our own kind are inherited.
   const auto is_ours = [&](const auto& s) { return s.expandable == config_.expandable_segments; };
   if (std::ranges::none_of(segments, is_ours)) return false;
   Address end = 0;
@@ -221,7 +223,8 @@ void BlockAllocator::reserve(PoolId pool, Address address, Bytes change) {
                        .expandable = config_.expandable_segments});
 }
 
-// A block that could grow in place is kept for the requests that need to.
+// With expandable segments, a free block that is followed by unmapped pages can grow in place.
+// Prefer a later block that cannot grow as far, and keep this one for a request that needs to.
 [[gnu::noinline]] Allocator::Handle BlockAllocator::choose(Handle best_fit) const {
   const auto reach = [&](Handle handle) {
     const Handle next = blocks_[handle].next;

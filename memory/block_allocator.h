@@ -1,3 +1,6 @@
+// The part that the two modes of PyTorch's native allocator share: rounding, a small and a large
+// pool for each stream, best fit, and splitting and merging blocks. The modes differ only in how
+// memory comes from the driver and goes back.
 #pragma once
 
 #include <map>
@@ -10,12 +13,10 @@
 
 namespace memplan {
 
-// What PyTorch's two native modes share: rounding, two pools a stream, best fit, split and merge.
-// They differ in how memory comes from the driver and goes back.
 class BlockAllocator : public Allocator {
  public:
   BlockAllocator(const AllocatorConfig& config, Driver driver);
-  // The pools point at the blocks.
+  // It cannot be copied, because the pools point at `blocks_`.
   BlockAllocator(const BlockAllocator&) = delete;
   BlockAllocator& operator=(const BlockAllocator&) = delete;
 
@@ -43,8 +44,10 @@ class BlockAllocator : public Allocator {
   struct alignas(64) Block {
     Address address = 0;
     Bytes size = 0;
-    std::int64_t requested_or_age = 0;  // when free: the large pool's search count at that time
-    std::uint32_t rank = 0;             // under TieBreak::kOldestSegment, its segment's number
+    // In use: the bytes that were requested. Free: `large_searches_` when it became free, from
+    // which garbage collection works out its age.
+    std::int64_t requested_or_age = 0;
+    std::uint32_t rank = 0;  // under TieBreak::kOldestSegment, its segment's number
     std::uint32_t pool = 0;
     Handle previous = kNone;  // neighbours within the segment
     Handle next = kNone;
@@ -63,14 +66,16 @@ class BlockAllocator : public Allocator {
     BestFitIndex<Slots<Block>> free;
   };
 
-  // A free block over a real allocator's segment, not in the free set; or kNone.
+  // Makes a block that spans a real allocator's segment, or returns kNone. The caller adds it to
+  // the free blocks.
   virtual Handle adopt(PoolId pool, const SegmentChange& segment) = 0;
-  // A free block of at least `size` from new memory, not in the free set; or kNone.
+  // Makes a block of at least `size` from new memory, or returns kNone. It is not yet in use, and
+  // not among the free blocks.
   virtual Handle grow(PoolId pool, Bytes size) = 0;
-  // Returns to the driver what this free block can give, if anything.
+  // Returns to the driver as much of this free block as it can take, which may be none.
   virtual void release(Handle handle) = 0;
   virtual void collect_garbage() {}
-  // Whether releasing oversize blocks made enough room to ask the driver again.
+  // Releases free blocks of max_split_size or more. True if that made enough room to try again.
   virtual bool release_oversize(PoolId /*pool*/, Bytes /*size*/) { return false; }
 
   [[nodiscard]] Bytes segment_size(Bytes size) const;
@@ -84,7 +89,7 @@ class BlockAllocator : public Allocator {
   void discard(Handle handle) { blocks_.remove(handle); }
   void add_free(Handle handle);
   void remove_free(Handle handle) { pools_[blocks_[handle].pool].free.erase(handle); }
-  // In best-fit order.
+  // The pool's free blocks of at least `least` bytes, in best-fit order.
   [[nodiscard]] std::vector<Handle> free_blocks(PoolId pool, Bytes least = 0) const;
   [[nodiscard]] bool is(Handle handle, State state) const {
     return handle != kNone && blocks_[handle].state == state;

@@ -1,3 +1,4 @@
+// Sorts allocations into categories, and says what is alive at one event, such as the peak.
 #pragma once
 
 #include <array>
@@ -7,10 +8,11 @@
 
 namespace memplan {
 
-// Each allocation's category. What the tracer did not label follows from its lifetime:
-// an activation is made outside the backward pass and the optimizer, and is alive when a backward
-// op next allocates; "other" outlives two step ends, or predates the first forward pass and
-// outlives one; the rest are temporaries.
+// Each allocation's category. One that the tracer did not label is judged by its lifetime:
+//   - "other" if it outlives two step ends, or predates the first forward pass and outlives one;
+//   - an activation if it is made outside the backward pass and the optimizer, and is still alive
+//     when a backward op next allocates;
+//   - a temporary otherwise.
 std::vector<Category> categorize(const Trace& trace);
 
 struct LiveBlock {

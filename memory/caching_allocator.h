@@ -1,10 +1,11 @@
+// A model of PyTorch's default allocator. Its segments come from cudaMalloc, never merge, and go
+// back to the driver only when they are wholly free.
 #pragma once
 
 #include "memory/block_allocator.h"
 
 namespace memplan {
 
-// PyTorch's default: segments from cudaMalloc, which never merge and go back only when wholly free.
 class CachingAllocator final : public BlockAllocator {
  public:
   using BlockAllocator::BlockAllocator;

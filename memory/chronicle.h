@@ -1,3 +1,4 @@
+// A replay in the form that a chart needs: each block's lifetime, and reserved bytes over time.
 #pragma once
 
 #include <vector>
@@ -6,7 +7,6 @@
 
 namespace memplan {
 
-// A replay, in the form that a picture needs.
 struct Chronicle {
   struct Life {
     std::int64_t begin = 0;  // events

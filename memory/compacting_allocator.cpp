@@ -8,7 +8,7 @@ std::optional<Allocator::Handle> CompactingAllocator::allocate(Bytes bytes, Stre
   if (stats_.allocated.current + size > std::min(cap_, capacity_)) return std::nullopt;
   std::optional<Address> address = place(free_, size);
   if (!address) {
-    // Nothing moves unless that makes room.
+    // Try the request on the compacted free ranges first, so that blocks move only if it then fits.
     Compaction compaction = choose_moves();
     address = place(compaction.free, size);
     if (!address) return std::nullopt;

@@ -1,3 +1,5 @@
+// The placement policy of memplan's own arena, which moves blocks rather than fail for
+// fragmentation.
 #pragma once
 
 #include <utility>
@@ -14,7 +16,7 @@ class CompactingAllocator final : public Allocator {
  public:
   static constexpr Bytes kAlignment = 512;
 
-  // `to` is below `from`, and the two may overlap.
+  // A block that slides down: `to` is below `from`, and the old and new places may overlap.
   struct Move {
     Handle block = 0;
     Address from = 0;

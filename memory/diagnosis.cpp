@@ -37,7 +37,7 @@ Diagnosis diagnose(const Trace& trace, const Placement& placement, std::size_t e
 
   for (Segment& segment : map.segments) {
     diagnosis.largest_hole = std::max(diagnosis.largest_hole, segment.largest_hole());
-    // Less than this is rounding, which no request could use.
+    // Up to 1 MiB of free space is left by rounding, and no request could use it.
     if (segment.blocks.empty() || segment.free_bytes() <= kMiB) continue;
     diagnosis.held_open.push_back(std::move(segment));
   }

@@ -1,3 +1,5 @@
+// Explains an out-of-memory error: which lines of code hold the memory, and why the rest is
+// unusable.
 #pragma once
 
 #include <optional>
@@ -7,18 +9,19 @@
 
 namespace memplan {
 
+// The live blocks that one line of code allocated.
 struct LineTotal {
   SiteId site = 0;  // of its largest block
   Bytes bytes = 0;
   std::int64_t blocks = 0;
 };
 
-// Who holds an allocator's memory at one moment, and what keeps the free part from use.
+// The state of an allocator's memory at one moment.
 struct Diagnosis {
   Bytes reserved = 0;
   Bytes in_use = 0;
   Bytes largest_hole = 0;
-  std::vector<LineTotal> lines;    // those that hold most, first
+  std::vector<LineTotal> lines;    // the lines that hold most, largest first
   std::vector<Segment> held_open;  // partly used segments, those with most free bytes first
 };
 

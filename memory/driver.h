@@ -1,3 +1,4 @@
+// A model of the CUDA driver as an allocator sees it: a capacity, and a choice of addresses.
 #pragma once
 
 #include <deque>
@@ -7,10 +8,10 @@
 
 namespace memplan {
 
-// The CUDA driver as an allocator sees it: so much memory, at addresses of the driver's choice.
 struct Driver {
   Bytes capacity = kUnlimited;  // the card's memory, less the context
-  // Real addresses mostly descend. Their order matters only for TieBreak::kLowestAddress.
+  // The real driver mostly gives each segment a lower address than the last. The order matters only
+  // under TieBreak::kLowestAddress.
   bool ascending = false;
   // The addresses and sizes of a real run's segments, used while the model asks for the same sizes.
   // A size of 0 is unknown.

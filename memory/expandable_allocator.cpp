@@ -3,13 +3,13 @@
 namespace memplan {
 namespace {
 
-constexpr Bytes kRangeSize = 2 * kMaxAllocation;
+constexpr Bytes kExpandableRangeSize = 2 * kMaxAllocation;
 
 }  // namespace
 
 void ExpandableAllocator::open_range(PoolId pool, Address base) {
   ranges_[pool].base = base;
-  add_unmapped(new_segment(pool, base, kRangeSize));
+  add_unmapped(new_segment(pool, base, kExpandableRangeSize));
 }
 
 Allocator::Handle ExpandableAllocator::adopt(PoolId pool, const SegmentChange& segment) {
@@ -24,7 +24,7 @@ Allocator::Handle ExpandableAllocator::adopt(PoolId pool, const SegmentChange& s
 }
 
 Allocator::Handle ExpandableAllocator::find_room(PoolId pool, Bytes size) {
-  if (!ranges_.contains(pool)) open_range(pool, driver_.place(kRangeSize));
+  if (!ranges_.contains(pool)) open_range(pool, driver_.place(kExpandableRangeSize));
   for (const auto& [address, hole] : ranges_[pool].unmapped) {
     const Handle first = is(blocks_[hole].previous, State::kFree) ? blocks_[hole].previous : hole;
     Bytes room = 0;
@@ -45,7 +45,8 @@ Allocator::Handle ExpandableAllocator::grow(PoolId pool, Bytes size) {
     remove_free(handle);
     mapped = blocks_[handle].size;
   }
-  // A cached block that max_split_size turned down may be large enough already.
+  // This may map nothing: a free block that max_split_size turned down can be large enough as it
+  // is.
   while (mapped < size) {
     const Handle hole = mapped == 0 ? handle : blocks_[handle].next;
     const Bytes pages = std::min(round_up(size - mapped, page_size(pool)), blocks_[hole].size);

@@ -1,3 +1,5 @@
+// A model of PyTorch's allocator under expandable_segments:True. Each pool is one long range of
+// addresses, whose pages are mapped as they are needed.
 #pragma once
 
 #include <map>
@@ -6,8 +8,8 @@
 
 namespace memplan {
 
-// expandable_segments:True. A pool is one long range of addresses, with pages mapped as needed.
-// PyTorch opens a second range when one of 9/8 of the card is too fragmented; here it is 32 TiB.
+// PyTorch's range is 9/8 of the card's memory, and it opens a second if that gets too fragmented.
+// The model has a single range of 32 TiB instead.
 class ExpandableAllocator final : public BlockAllocator {
  public:
   using BlockAllocator::BlockAllocator;

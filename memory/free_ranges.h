@@ -1,3 +1,4 @@
+// A set of free ranges of addresses, for the allocators that need no record for each block.
 #pragma once
 
 #include <optional>
@@ -9,7 +10,7 @@
 
 namespace memplan {
 
-// Free stretches of addresses. Neighbours merge, and a request takes the low end of its best fit.
+// Neighbouring ranges merge. A request takes the low end of the smallest range that fits it.
 class FreeRanges {
  public:
   using Range = std::pair<Address, Bytes>;

@@ -15,8 +15,9 @@ struct Mark {
   Bytes live = 0;
 };
 
-// No block is smaller than 512 bytes, which is what a kept scalar really costs.
-Bytes change_of(const Trace& trace, const Event& event) {
+// How much the event changes live bytes. Sizes are rounded up to 512 bytes, as the allocator rounds
+// them, since that is what a leaked scalar really costs.
+Bytes live_change_of(const Trace& trace, const Event& event) {
   if (event.kind != EventKind::kAlloc && event.kind != EventKind::kFree) return 0;
   const Allocation& allocation = trace.allocations[event.allocation];
   if (allocation.pinned) return 0;
@@ -44,7 +45,7 @@ std::optional<Growth> growth_over(const std::vector<Mark>& marks, bool in_evalua
       .end = marks[last].event + 1};
 }
 
-// The last step's events again, on new allocations. False if they cannot be repeated.
+// Appends a copy of the last step's events, on new allocations. False if they cannot be repeated.
 bool repeat_last_step(Trace& trace, std::size_t length, AllocationId period,
                       std::vector<bool>& live) {
   const std::size_t begin = trace.events.size() - length;
@@ -80,7 +81,7 @@ std::optional<Growth> find_growth(const Trace& trace, std::size_t end_event) {
   Bytes live = 0;
   for (std::size_t i = 0; i < std::min(end_event, trace.events.size()); ++i) {
     const Event& event = trace.events[i];
-    live += change_of(trace, event);
+    live += live_change_of(trace, event);
     if (event.kind == EventKind::kEvaluationEnd) batches[event.value].push_back({i, live});
     if (event.kind == EventKind::kStepEnd) {
       steps.push_back({i, live});
@@ -93,14 +94,14 @@ std::optional<Growth> find_growth(const Trace& trace, std::size_t end_event) {
 
   std::vector<Bytes> by_site(trace.sites.size());
   for (std::size_t i = worst->begin; i < worst->end; ++i) {
-    const Bytes change = change_of(trace, trace.events[i]);
+    const Bytes change = live_change_of(trace, trace.events[i]);
     if (change != 0) by_site[trace.allocations[trace.events[i].allocation].site] += change;
   }
   worst->site = static_cast<SiteId>(std::ranges::max_element(by_site) - by_site.begin());
-  // A history that starts late still has the blocks that leaked before it.
+  // If recording began late, the blocks that leaked before then are still alive, and count too.
   Bytes held = 0;
   for (std::size_t i = 0; i < worst->end; ++i) {
-    const Bytes change = change_of(trace, trace.events[i]);
+    const Bytes change = live_change_of(trace, trace.events[i]);
     const bool is_its =
         change != 0 && trace.allocations[trace.events[i].allocation].site == worst->site;
     if (is_its && worst->site != 0) held += change;

@@ -1,3 +1,4 @@
+// Finds memory that leaks from step to step, and predicts when it makes the run fail.
 #pragma once
 
 #include <optional>
@@ -11,9 +12,9 @@ struct Growth {
   Bytes bytes_per_step = 0;
   SiteId site = 0;  // the place whose live bytes grew most
   bool in_evaluation = false;
-  std::int64_t steps = 0;  // of that kind, in a row
-  Bytes leaked = 0;        // over those of them in which it rose without a pause
-  // The events of the last one.
+  std::int64_t steps = 0;  // how many steps, or batches of the evaluation, were seen
+  Bytes leaked = 0;        // the total over the latest of them, in which it rose every time
+  // The events of the last step or batch.
   std::size_t begin = 0;
   std::size_t end = 0;
 };
@@ -22,9 +23,9 @@ struct Growth {
 // steps), or at the last three batches of an evaluation. The one that leaked more is returned.
 std::optional<Growth> find_growth(const Trace& trace, std::size_t end_event);
 
-// The step or batch, counted from 1, in which the run fails if it goes on as its last one did.
-// A near one is found by replay. A far one is extrapolated from the free memory, and may come
-// sooner.
+// The step or batch, counted from 1, in which the run fails if every later one repeats the last. A
+// failure that is near is found by replay. One that is far off is extrapolated from the free
+// memory, and the real one may come sooner.
 std::int64_t failing_step(const Trace& trace, const Growth& growth, const ReplayOptions& options);
 
 }  // namespace memplan

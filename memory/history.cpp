@@ -40,7 +40,7 @@ SegmentChange change_of(const HistoryEntry& entry) {
           .expandable = pages};
 }
 
-// Undoes the history, starting from its end.
+// The segments that existed before the first entry, found by undoing the history from its end.
 SegmentMap first_segments(const History& history) {
   SegmentMap held;
   for (const SegmentChange& segment : history.final_segments) {
@@ -55,7 +55,8 @@ SegmentMap first_segments(const History& history) {
   return held;
 }
 
-// Those that are freed, or still there at the end, with no allocation on record.
+// The blocks that existed before the first entry: those that are freed, or are still there at the
+// end, with no allocation on record.
 std::map<Address, HistoryEntry> first_blocks(const History& history) {
   std::map<Address, HistoryEntry> blocks;
   std::unordered_set<Address> seen;
@@ -121,7 +122,7 @@ class Builder {
     }
     held_.apply(change);
     trace_.recorded.segments.push_back(change);
-    // A call of empty_cache() shows only in its releases.
+    // The history has no entry for empty_cache(), so a call is inferred from a run of releases.
     if (!change.released || (next != nullptr && is_release(next->action))) return;
     const bool for_a_request =
         next != nullptr && (is_growth(next->action) || next->action == Action::kOutOfMemory);

@@ -1,10 +1,10 @@
+// The history that PyTorch's allocator records of a real run, and how that becomes a Trace.
 #pragma once
 
 #include <vector>
 
 #include "core/trace.h"
 
-// What PyTorch's allocator records of a real run, and how that becomes a Trace.
 namespace memplan {
 
 enum class Action : std::uint8_t {

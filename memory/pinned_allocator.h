@@ -1,3 +1,4 @@
+// A model of PyTorch's cache of page-locked host memory.
 #pragma once
 
 #include <bit>
@@ -7,8 +8,7 @@
 
 namespace memplan {
 
-// PyTorch's cache of page-locked host memory: sizes round up to a power of two, and a block is
-// only ever reused for its own size.
+// Sizes are rounded up to a power of two, and a block is reused only for its own size.
 class PinnedAllocator {
  public:
   explicit PinnedAllocator(const AllocatorConfig& config)

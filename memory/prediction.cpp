@@ -9,7 +9,7 @@ constexpr std::size_t kLargestCount = 10;
 
 bool outcome_can_differ(const Trace& trace, const ReplayOptions& expected, bool fails,
                         Bytes context_margin) {
-  // The worst error seen of this model.
+  // The model of cudaMallocAsync is an estimate, so allow for the worst error seen in it: 1/14.
   if (expected.config.backend == Backend::kCudaMallocAsync) {
     context_margin += expected.driver.capacity / 14;
   }

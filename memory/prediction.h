@@ -1,3 +1,4 @@
+// Predicts whether a trace fits on a GPU, and what its peak is made of.
 #pragma once
 
 #include <optional>
@@ -27,11 +28,12 @@ struct Prediction {
   std::optional<Failure> failure;
   std::int64_t workspaces_declined = 0;
 
-  // The rest describes the whole run: with no limit, if it fails under its own.
+  // The fields below describe the whole run. If it fails under its limit, they come from a second
+  // replay with no limit.
   MemoryStats whole_run;
   Bytes peak_pinned = 0;
   Breakdown peak;
-  // For a run that may fail: a limit that it survives, 2 MiB above one that it does not.
+  // Unless the verdict is kFits: a limit that the run survives, though it fails with 2 MiB less.
   std::optional<Bytes> needed;
 };
 

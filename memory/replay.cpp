@@ -80,7 +80,7 @@ Replay::Replay(const ReplayOptions& options)
   const auto segments = std::span(recorded.segments).first(recorded.inherited_segments);
   Bytes held = 0;
   for (const SegmentChange& segment : segments) held += segment.bytes;
-  // Under a lower limit than the real run had, its blocks are placed afresh.
+  // If the real segments do not fit under this limit, the inherited blocks are allocated anew.
   if (held > limit() || !allocator_->inherit(segments)) return;
   const std::size_t count = recorded.inherited_allocations;
   for (; position_ < count; ++position_) {

@@ -1,3 +1,4 @@
+// Replays a trace through an allocator model, to find its peaks and where it runs out of memory.
 #pragma once
 
 #include <memory>
@@ -32,8 +33,8 @@ struct Failure {
 class Replay {
  public:
   explicit Replay(const ReplayOptions& options);
-  // For a whole trace. If it is of a real run, the model starts from that run's segments and uses
-  // its addresses for as long as they agree.
+  // For a trace that is complete. If it records a real run, the model starts from that run's
+  // segments, and gives new segments their real addresses for as long as their sizes agree.
   Replay(const Trace& trace, const ReplayOptions& options);
 
   // Goes on to just before event `end`, or to the first failure.

@@ -1,3 +1,4 @@
+// Tracks which segments an allocator holds as it takes and releases them.
 #pragma once
 
 #include <map>

@@ -1,3 +1,4 @@
+// A table of records that are named by small numbers. The number of a removed record is reused.
 #pragma once
 
 #include <cstdint>
@@ -5,7 +6,6 @@
 
 namespace memplan {
 
-// Records named by small numbers, which are reused.
 template <class T>
 class Slots {
  public:

@@ -1,3 +1,5 @@
+// An ordered set that is kept in short arrays. For a few hundred entries, which is what most free
+// lists have, it is several times as fast as std::set.
 #pragma once
 
 #include <algorithm>
@@ -6,8 +8,7 @@
 
 namespace memplan {
 
-// An ordered set held in short arrays. Free lists are mostly a few hundred entries long, where this
-// is several times as fast as std::set. Any change invalidates every position.
+// Any change invalidates every Position.
 template <class T>
 class SortedSet {
  public:

@@ -8,7 +8,8 @@ namespace {
 
 constexpr std::size_t kFewestRounds = 4;
 
-// The entries at which the loop arrives at its least frequent line that is still being run.
+// The entries at which each round of a loop begins. Of the lines that the loop comes back to and is
+// still running near the end, the one that it reaches least often marks the rounds.
 std::vector<std::size_t> rounds_from(std::size_t first, const std::vector<HistoryEntry>& entries) {
   std::map<TextId, std::vector<std::size_t>> arrivals;
   TextId line = 0;

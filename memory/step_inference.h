@@ -1,3 +1,4 @@
+// Infers steps and categories for a real run, whose history records neither.
 #pragma once
 
 #include <vector>
@@ -7,16 +8,17 @@
 namespace memplan {
 
 struct StepMark {
-  std::size_t entry = 0;  // it comes just before this one
+  std::size_t entry = 0;  // the mark comes just before this entry of the history
   EventKind kind = EventKind::kStepEnd;
 };
 
-// A real run's history has no steps in it. A step is taken to end where a forward pass follows a
-// backward one. After the last of those, each round of a loop is taken for an evaluation.
+// A step is taken to end where a forward pass follows a backward pass. After the last such step,
+// each round of a loop is taken for a batch of an evaluation. If nothing trains, each round is a
+// step.
 std::vector<StepMark> infer_steps(const Trace& trace, const std::vector<HistoryEntry>& entries);
 
-// Labels as gradients what a backward pass leaves for the optimizer, and as its state what the
-// optimizer leaves for the next step.
+// Labels what a backward pass leaves for the optimizer as gradients, and what the optimizer leaves
+// for the next step as optimizer state.
 void infer_categories(Trace& trace);
 
 }  // namespace memplan

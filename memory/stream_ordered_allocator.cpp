@@ -3,22 +3,22 @@
 namespace memplan {
 namespace {
 
-constexpr Bytes kAlignment = 512;
-// Far above any card, and it bounds the table of chunks.
-constexpr Bytes kRangeSize = 4096 * kGiB;
+constexpr Bytes kPoolAlignment = 512;
+// Far more than any card has, yet small enough to bound the table of pages.
+constexpr Bytes kPoolRangeSize = 4096 * kGiB;
 
 }  // namespace
 
 StreamOrderedAllocator::StreamOrderedAllocator(Bytes capacity, std::int64_t lag)
     : capacity_(capacity), lag_(lag) {
-  free_.add(kChunk, kRangeSize);
+  free_.add(kPage, kPoolRangeSize);
 }
 
 std::optional<Allocator::Handle> StreamOrderedAllocator::allocate(Bytes bytes, StreamId stream,
                                                                   PrivatePool /*pool*/) {
-  // Under this backend PyTorch holds its memory fraction against used bytes.
+  // Under this backend, PyTorch applies its memory fraction to used bytes, not reserved ones.
   if (used_bytes() + bytes > std::min(cap_, capacity_)) return std::nullopt;
-  const Bytes size = round_up(bytes, kAlignment);
+  const Bytes size = round_up(bytes, kPoolAlignment);
   std::optional<Address> address = recent_[stream].take(size);
   if (!address) {
     for (auto& [other, recent] : recent_) merge_recent(recent);
@@ -43,7 +43,7 @@ std::optional<Allocator::Handle> StreamOrderedAllocator::allocate(Bytes bytes, S
 void StreamOrderedAllocator::free(Handle handle) {
   Block& block = in_flight_.emplace_back(blocks_[handle]);
   block.freed_at = allocations_;
-  recent_[block.stream].add(block.address, round_up(block.bytes, kAlignment));
+  recent_[block.stream].add(block.address, round_up(block.bytes, kPoolAlignment));
   count(-block.bytes);
   blocks_.remove(handle);
 }
@@ -52,18 +52,18 @@ void StreamOrderedAllocator::synchronize() { trim_to(release_threshold_); }
 
 void StreamOrderedAllocator::trim_to(Bytes keep) {
   complete_frees_before(kUnlimited);
-  const Bytes kept = std::max(touched_, round_up(keep, kChunk));
+  const Bytes kept = std::max(touched_, round_up(keep, kPage));
   stats_.reserved.add(std::min<Bytes>(0, kept - stats_.reserved.current));
 }
 
 void StreamOrderedAllocator::touch(const Block& block, int change) {
-  const auto first = static_cast<std::size_t>(block.address / kChunk);
-  const auto end = static_cast<std::size_t>(ceil_div(block.address + block.bytes, kChunk));
+  const auto first = static_cast<std::size_t>(block.address / kPage);
+  const auto end = static_cast<std::size_t>(ceil_div(block.address + block.bytes, kPage));
   if (users_.size() < end) users_.resize(end);
-  for (std::size_t chunk = first; chunk < end; ++chunk) {
-    const bool was_idle = users_[chunk] == 0;
-    users_[chunk] += change;
-    if (was_idle || users_[chunk] == 0) touched_ += change * kChunk;
+  for (std::size_t page = first; page < end; ++page) {
+    const bool was_idle = users_[page] == 0;
+    users_[page] += change;
+    if (was_idle || users_[page] == 0) touched_ += change * kPage;
   }
 }
 

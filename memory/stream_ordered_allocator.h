@@ -1,3 +1,4 @@
+// A model of backend:cudaMallocAsync, which is the driver's stream-ordered pool.
 #pragma once
 
 #include <deque>
@@ -9,16 +10,15 @@
 
 namespace memplan {
 
-// backend:cudaMallocAsync, the driver's stream-ordered pool. Its placement is undocumented, and
-// this is what bench/record_async_pool.py shows of it. A request takes the best fit among its
-// stream's latest frees; failing that, those join the rest of one long range, and it takes the best
-// fit there. Memory backs only the 32 MiB chunks that blocks touch, and moves to where it is
-// needed.
+// The pool's placement is undocumented, so this follows what bench/record_async_pool.py shows of
+// it. A request takes the best fit among its stream's recent frees. If none fits, all recent frees
+// join the rest of one long range, and it takes the best fit there. Physical memory backs only the
+// 32 MiB pages that blocks touch, and moves to the pages that need it.
 class StreamOrderedAllocator final : public Allocator {
  public:
-  static constexpr Bytes kChunk = 32 * kMiB;
-  // A chunk can move only once the device has reached its free. In training, it is about this many
-  // allocations behind the host.
+  static constexpr Bytes kPage = 32 * kMiB;
+  // A page's memory can move only once the device has reached the free of its block. In training,
+  // the device is about this many allocations behind the host.
   static constexpr std::int64_t kTrainingLag = 16;
 
   explicit StreamOrderedAllocator(Bytes capacity, std::int64_t lag = kTrainingLag);
@@ -33,7 +33,7 @@ class StreamOrderedAllocator final : public Allocator {
 
   // What the pool may keep when the host waits for the device. PyTorch sets no limit.
   void set_release_threshold(Bytes bytes) { release_threshold_ = bytes; }
-  // Waits for the device, then gives back unused chunks down to `keep` bytes.
+  // Waits for the device, then gives back unused pages down to `keep` bytes.
   void trim_to(Bytes keep);
   [[nodiscard]] Bytes used_bytes() const { return stats_.allocated.current; }
   [[nodiscard]] Bytes free_bytes() const { return stats_.reserved.current - used_bytes(); }
@@ -43,7 +43,7 @@ class StreamOrderedAllocator final : public Allocator {
     Address address = 0;
     Bytes bytes = 0;
     StreamId stream = 0;
-    std::int64_t freed_at = 0;  // in allocations
+    std::int64_t freed_at = 0;  // how many allocations had been made by then
   };
 
   void touch(const Block& block, int change);
@@ -58,7 +58,7 @@ class StreamOrderedAllocator final : public Allocator {
   FreeRanges free_;
   std::map<StreamId, FreeRanges> recent_;
   std::deque<Block> in_flight_;
-  std::vector<int> users_;  // by chunk
+  std::vector<int> users_;  // how many blocks touch each page
   Bytes touched_ = 0;
   std::int64_t allocations_ = 0;
 };

@@ -6,7 +6,8 @@
 namespace memplan {
 namespace {
 
-// Past this many events, needs are found to 1% rather than to 2 MiB.
+// For a trace with more events, the smallest cap is found to within 1% rather than 2 MiB, to save
+// time.
 constexpr std::size_t kLongTrace = 500'000;
 constexpr std::string_view kCompacting = "compacting";
 
@@ -16,12 +17,15 @@ ReplayOptions without_limits(const ReplayOptions& options) {
 
 Bytes bisect(const Trace& trace, ReplayOptions options, Bytes floor, Bytes peak, Bytes step) {
   const auto survives = [&](std::int64_t steps) {
-    // A fraction does not cap what the stream-ordered pool reserves, but a smaller card does.
+    // A memory fraction does not limit what the stream-ordered pool reserves, so shrink the card
+    // instead.
     const bool pooled = options.config.backend == Backend::kCudaMallocAsync;
     (pooled ? options.driver.capacity : options.cap) = steps * step;
     return !replay(trace, options).failure();
   };
-  // Expandable segments test the cap against a segment and then map a larger page.
+  // Start a page below the floor. With expandable segments, PyTorch tests the cap against an
+  // ordinary segment's size and then maps a larger page, so a run can survive a cap just under its
+  // need.
   std::int64_t fails = std::max<Bytes>(0, floor - options.config.large_segment_size) / step - 1;
   std::int64_t passes = std::max(fails + 1, ceil_div(peak, step));
   for (std::int64_t stride = 1; passes < kUnlimited / step && !survives(passes); stride *= 2) {
