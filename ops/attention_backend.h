@@ -1,3 +1,5 @@
+// Which backends of scaled_dot_product_attention can run a call, by the rules in PyTorch's
+// sdp_utils.cpp.
 #pragma once
 
 #include <cstdint>

@@ -1,3 +1,4 @@
+// An op's footprint: the allocations and frees that one call makes, and its results.
 #pragma once
 
 #include <cstdint>
@@ -10,7 +11,8 @@ namespace memplan {
 enum class StepKind : std::uint8_t {
   kAllocate,
   kFree,
-  // The kernel calls cuBLAS or cuBLASLt. What that allocates depends on thread, stream and torch.
+  // The kernel calls cuBLAS or cuBLASLt. Whether that allocates a workspace depends on the thread,
+  // the stream and the release of torch.
   kBlas,
   kBlasLt,
   kEmptyCache,
@@ -26,8 +28,8 @@ struct Step {
   bool operator==(const Step&) const = default;
 };
 
-// What one call of an op does to the allocator, in order, and what it returns.
-// A block that is neither freed nor a result's is kept by the library for good.
+// What one call of an op does to the allocator, in order, and what it returns. If a block is not
+// freed and holds no result, the library keeps it for good.
 struct Footprint {
   std::vector<Step> steps;
   Value::List results;

@@ -56,14 +56,15 @@ OpCost model_cost(const OpCall& call, const Target& target, const InferResults& 
   if (rule == nullptr) return cost_by(fallback, false);
   try {
     OpCost cost = cost_by(rule, false);
-    // A rule that makes its own results does not serve an out= overload.
+    // A rule that allocates new results is wrong for an in-place or out= overload.
     const Value::List& results = cost.steady.results;
     if (kind.returns_argument && (results.empty() || results[0].tensor().argument < 0))
       return cost_by(fallback, false);
     if (call.flags.cudnn_benchmark) cost.first = cost_by(rule, true).steady;
     return cost;
   } catch (const std::out_of_range&) {
-    // Operands of a rank that the rule did not expect. If they are invalid, PyTorch says why.
+    // The operands have a rank that the rule did not expect. If they are invalid, the fallback asks
+    // PyTorch for the shapes, which raises the real error.
     return cost_by(fallback, false);
   }
 }

@@ -1,3 +1,4 @@
+// Works out a call's footprint from its op's rule, where there is no measurement of it.
 #pragma once
 
 #include <functional>
@@ -10,9 +11,9 @@ namespace memplan {
 
 struct OpCost {
   Footprint steady;
-  std::optional<Footprint> first{};  // where the first call of a signature differs
+  std::optional<Footprint> first{};  // set if the first call with these arguments differs
   Provenance provenance = Provenance::kRuled;
-  double seconds = 0;  // where it was measured
+  double seconds = 0;  // set if the call was measured
 };
 
 // Finds a measurement, on the target itself, of the call with this text.
@@ -24,8 +25,9 @@ struct OpKind {
   bool returns_argument = false;  // it is in place, or an out= overload
 };
 
-// A call's footprint from its op's rule. An op with no rule allocates its results; unless it is
-// elementwise, that is an estimate, bounded by a temporary as large as its operands and results.
+// A call's footprint from its op's rule. An op with no rule is taken to allocate only its results.
+// Unless it is elementwise, that counts as an estimate, whose upper bound adds a temporary as large
+// as its operands and results together.
 OpCost model_cost(const OpCall& call, const Target& target, const InferResults& infer,
                   OpKind kind = {});
 

@@ -1,3 +1,4 @@
+// GPU profiles: each card's memory and rates, and the list of the cards that memplan knows.
 #pragma once
 
 #include <span>
@@ -22,10 +23,11 @@ struct GpuProfile {
   double memory_gb_per_second = 0;
   double to_device_gb_per_second = 0;  // from pinned memory
   double to_host_gb_per_second = 0;
-  double both_ways_gb_per_second = 0;       // in all, with a copy each way at once
-  double host_giga_updates_per_second = 0;  // parameters that fused AdamW updates on the CPU
-  bool measured = false;                    // otherwise from published specifications
-  // To launch one from Python. Xeon cloud hosts beside the H100 took from 18 to 23.
+  double both_ways_gb_per_second = 0;  // in all, with a copy each way at once
+  // Billions of parameters that fused AdamW updates on the CPU in a second.
+  double host_giga_updates_per_second = 0;
+  bool measured = false;  // otherwise from published specifications
+  // The host's time to launch an op from Python. Xeon cloud hosts beside the H100 took 18 to 23.
   double host_microseconds_per_op = 20;
 
   [[nodiscard]] int capability() const { return major * 10 + minor; }
@@ -33,7 +35,8 @@ struct GpuProfile {
 
 std::span<const GpuProfile> known_gpus();
 
-// Takes a profile's name or CUDA's, in any case and punctuation. Throws BadInput with the choices.
+// Takes a GPU profile's name or CUDA's name for the card, in any case and punctuation. Throws
+// BadInput, which lists the choices, if none or several match.
 const GpuProfile& find_gpu(std::string_view name, std::span<const GpuProfile> among = known_gpus());
 
 }  // namespace memplan

@@ -1,3 +1,7 @@
+// The one-line texts in which calls and footprints are cached and shown: see docs/formats.md. For
+// example, a call and its footprint:
+//   aten::mm(f32[4,256]{256,1},f32[256,1024]{1024,1})|tf32
+//   +16384 blas => (f32[4,1024]{1024,1}#0)
 #pragma once
 
 #include <string>
@@ -6,9 +10,6 @@
 #include "ops/footprint.h"
 #include "ops/op_call.h"
 
-// The one-line texts in which calls and footprints are cached and shown: see docs/formats.md.
-//   aten::mm(f32[4,256]{256,1},f32[256,1024]{1024,1})|tf32
-//   +16384 blas => (f32[4,1024]{1024,1}#0)
 namespace memplan {
 
 std::string to_text(const OpCall& call);

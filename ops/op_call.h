@@ -1,3 +1,4 @@
+// One call of an op as plain values, with no data and no torch types.
 #pragma once
 
 #include <cstdint>
@@ -9,7 +10,7 @@
 
 namespace memplan {
 
-// An argument or result of an op. Dtypes and layouts are integers, and devices are strings.
+// An argument or result of an op. A dtype or a torch Layout is an integer, and a device a string.
 struct Value {
   using List = std::vector<Value>;
   std::variant<std::monostate, bool, std::int64_t, double, std::string, TensorSpec, List> held{};

@@ -87,10 +87,11 @@ Arithmetic arithmetic(const OpCall& call, const Footprint& footprint) {
 }
 
 double share_of_bandwidth(const OpCall& call, bool is_strided) {
-  // Kernels over images' windows work out each address, or change the layout first.
+  // Kernels that slide a window over an image compute each address, or first change the memory
+  // format, so they reach less of the bandwidth.
   if (has(call, "_pool") || has(call, "upsample")) return 0.3;
   if (has(call, "convolution") || has(call, "conv_depthwise")) return 0.5;
-  // Those that broadcast, cast or stride do not load whole vectors.
+  // Kernels that broadcast, cast or read with strides cannot use vector loads.
   return is_strided ? 0.65 : kTunedShare;
 }
 
@@ -146,7 +147,7 @@ OpTime roofline(const OpCall& call, const Footprint& footprint, const GpuProfile
   try {
     work = arithmetic(call, footprint);
   } catch (const std::out_of_range&) {
-    work = {};  // another op with such a name
+    work = {};  // an unrelated op whose name happens to match
   } catch (const Error&) {
     work = {};
   }

@@ -1,3 +1,4 @@
+// Estimates how long a kernel runs on the GPU, where it was not measured.
 #pragma once
 
 #include "ops/footprint.h"
@@ -10,8 +11,8 @@ struct OpTime {
   double seconds = 0;
 };
 
-// A roofline: the longer of the arithmetic and the memory traffic, each at the share of the
-// profile's rate that such kernels reach in training.
+// A roofline: the longer of the times for the arithmetic and for the memory traffic. Each runs at
+// the share of the GPU profile's rate that such kernels reach in training.
 OpTime roofline(const OpCall& call, const Footprint& footprint, const GpuProfile& gpu);
 
 // The same for a kernel outside ATen, of which only its arithmetic and its traffic are known. It is

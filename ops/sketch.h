@@ -1,3 +1,4 @@
+// The Sketch, on which a rule acts out the allocations of a kernel's host code.
 #pragma once
 
 #include <functional>
@@ -35,8 +36,8 @@ class Buffer {
   int block_ = -1;
 };
 
-// A rule acts out a kernel's allocations on a Sketch, which writes them down as a Footprint.
-// A rule that declares no result gets the inferred ones, allocated last.
+// It writes the allocations down as a Footprint. If a rule declares no result, the inferred results
+// are allocated after everything else.
 class Sketch {
  public:
   Sketch(const OpCall& call, const Target& target, InferResults infer, bool first_call = false)
@@ -60,7 +61,7 @@ class Sketch {
   [[nodiscard]] Buffer copy_if(bool needed, const TensorSpec& tensor) {
     return needed ? copy(tensor) : Buffer();
   }
-  // A copy, unless the tensor is laid out so already.
+  // A copy, unless the tensor already has that memory format.
   [[nodiscard]] Buffer contiguous(const TensorSpec& tensor, bool channels_last = false);
   // A temporary whose size is not known exactly. It makes the footprint an estimate.
   [[nodiscard]] Buffer estimate(Bytes bytes, Bytes upper_bytes, bool optional = false);

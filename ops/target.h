@@ -1,3 +1,4 @@
+// The target of a prediction: a GPU, a release of torch, and the settings of its libraries.
 #pragma once
 
 #include <functional>
@@ -15,7 +16,6 @@ struct BlasWorkspaces {
   bool persistent = true;  // kept for each thread and stream; otherwise taken for each call
 };
 
-// The GPU and the libraries whose behaviour is predicted.
 struct Target {
   GpuProfile gpu;
   TorchVersion torch;

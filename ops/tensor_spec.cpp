@@ -19,7 +19,7 @@ Dims channels_last_order(std::size_t rank) {
   return order;
 }
 
-// The stride of a dimension of length 1 is free.
+// A dimension of length 1 may have any stride.
 bool is_dense_in(const TensorSpec& tensor, const Dims& order) {
   if (tensor.numel() == 0) return true;
   std::int64_t expected = 1;
@@ -80,7 +80,7 @@ bool TensorSpec::suggests_channels_last() const {
   const Dims order = channels_last_order(sizes.size());
   std::int64_t least = 0;
   for (auto dim = order.rbegin(); dim != order.rend(); ++dim) {
-    // A shape such as [N,1,1,1] fits both layouts, and counts as contiguous.
+    // A shape such as [N,1,1,1] fits both memory formats, and counts as contiguous.
     const bool ambiguous = *dim == 0 && least == stride(1);
     if (size(*dim) == 0 || stride(*dim) < least || ambiguous) return false;
     least = stride(*dim) * size(*dim);

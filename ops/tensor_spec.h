@@ -1,3 +1,4 @@
+// A tensor's sizes, strides and dtype without its data, and PyTorch's rules about strides.
 #pragma once
 
 #include <cstdint>
@@ -18,15 +19,17 @@ enum class Place : std::uint8_t {
   kNumber,  // a Python number that PyTorch wrapped in a host tensor
 };
 
-// A tensor without its data. Sizes, strides and the offset count elements.
+// Sizes, strides and the offset count elements.
 struct TensorSpec {
   Place place = Place::kUndefined;
   DType dtype = DType::kF32;
   Dims sizes{};
   Dims strides{};
-  std::int64_t offset = 0;  // of an argument, only what decides its alignment
+  // For an argument, this is reduced to the part that decides its alignment.
+  std::int64_t offset = 0;
 
-  // Results only: the footprint's block that holds it, and the argument that it is.
+  // For a result: the footprint's block that holds it, and the index of the argument if it is one
+  // of those, as in an in-place op. -1 is none.
   int block = -1;
   int argument = -1;
 
@@ -46,9 +49,9 @@ struct TensorSpec {
   [[nodiscard]] std::int64_t size(std::int64_t dim) const { return sizes.at(axis(dim)); }
   [[nodiscard]] std::int64_t stride(std::int64_t dim) const { return strides.at(axis(dim)); }
   [[nodiscard]] std::int64_t numel() const;
-  // Of a dense copy.
+  // The size of a dense copy.
   [[nodiscard]] Bytes bytes() const { return numel() * item_bytes(dtype); }
-  // Of the smallest storage that holds this view.
+  // The size of the smallest storage that holds this view.
   [[nodiscard]] Bytes storage_bytes() const;
 
   [[nodiscard]] bool is_contiguous() const;

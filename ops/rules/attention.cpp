@@ -16,7 +16,7 @@ struct Shape {
         grouped(key.size(1) != heads) {}
 
   [[nodiscard]] std::int64_t rows() const { return batch * heads * queries; }
-  // Of a key's or value's gradient, before the query heads that share it are summed.
+  // The size of a key's or value's gradient before it is summed over the query heads that share it.
   [[nodiscard]] Bytes ungrouped(std::int64_t columns) const {
     return grouped ? batch * heads * keys * columns * item_bytes(dtype) : 0;
   }
@@ -75,12 +75,12 @@ std::int64_t flash_splits(const Shape& shape, const GpuProfile& gpu) {
   const std::int64_t work = shape.batch * shape.heads * ceil_div(shape.queries, 64);
   const std::int64_t slots = std::int64_t{2} * gpu.multiprocessors;
   if (5 * work >= 4 * slots) return 1;
-  const std::int64_t blocks = ceil_div(shape.keys, shape.width <= 64    ? 256
-                                                   : shape.width <= 128 ? 128
-                                                                        : 64);
-  const std::int64_t most = std::min({std::int64_t{128}, slots, blocks});
+  const std::int64_t key_tiles = ceil_div(shape.keys, shape.width <= 64    ? 256
+                                                      : shape.width <= 128 ? 128
+                                                                           : 64);
+  const std::int64_t most = std::min({std::int64_t{128}, slots, key_tiles});
   const auto occupancy = [&](std::int64_t splits) {
-    if (splits > 1 && ceil_div(blocks, splits) == ceil_div(blocks, splits - 1)) return 0.0;
+    if (splits > 1 && ceil_div(key_tiles, splits) == ceil_div(key_tiles, splits - 1)) return 0.0;
     return static_cast<double>(work * splits) / static_cast<double>(round_up(work * splits, slots));
   };
   double best = 0;
@@ -138,8 +138,8 @@ void efficient_forward(Sketch& s) {
   if (is_half(shape.dtype) && shape.value_width > 128) s.scratch(4 * output.numel());
 }
 
-// Tiles of the query's gradient, each with a lock; and for wide 16-bit heads, tiles of the key's
-// and value's.
+// The workspace holds tiles of the query's gradient, each with a lock. For wide 16-bit heads, it
+// also holds tiles of the key's and the value's gradients.
 Bytes efficient_workspace(const Shape& shape, bool deterministic) {
   const std::int64_t widest = std::max(shape.width, shape.value_width);
   const bool half = is_half(shape.dtype);

@@ -1,3 +1,4 @@
+// Convolutions, plain and transposed.
 #include "ops/rules/cudnn_workspace.h"
 #include "ops/rules/reduce_kernel.h"
 #include "ops/rules/rules.h"
@@ -5,7 +6,7 @@
 namespace memplan::rules {
 namespace {
 
-// The cuDNN of the measurements in ops/profiles.
+// The version of cuDNN under which the workspaces in ops/profiles were measured.
 constexpr int kMeasuredCudnn = 91900;
 
 struct Geometry {

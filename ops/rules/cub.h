@@ -1,9 +1,9 @@
+// The temporary storage that CUB's device-wide algorithms ask for. The tile sizes are those of CUDA
+// 13 on Hopper; other tunings move these figures by a few percent of the smaller terms.
 #pragma once
 
 #include "core/bytes.h"
 
-// The temporary storage that CUB's device-wide algorithms ask for. The tile sizes are those of
-// CUDA 13 on Hopper; other tunings move these figures by a few percent of the smaller terms.
 namespace memplan::rules::cub {
 
 // CUB aligns each part of its storage to 256 bytes, and adds slack to align the whole.
@@ -28,7 +28,7 @@ constexpr Bytes tile_state(std::int64_t tiles, Bytes item) {
   return state + 256 + kSlack;
 }
 
-// Only inclusive sums have a tuning of their own.
+// CUB tunes the tile size separately for inclusive sums, and for no other scan.
 constexpr Bytes scan(std::int64_t count, Bytes item, bool is_sum = true) {
   const std::int64_t tile = item == 8 ? 896 : item != 4 ? 3840 : is_sum ? 3072 : 1920;
   return tile_state(ceil_div(count, tile), item);

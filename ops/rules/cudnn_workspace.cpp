@@ -15,14 +15,16 @@ constexpr char kTable[] =  // NOLINT(modernize-avoid-c-arrays)
 #include "convolutions.inc"
     ;
 
+// How many of the nearest measurements decide the estimate, and how many its upper bound.
 constexpr std::size_t kVoters = 5;
 constexpr std::size_t kBounders = 16;
-// Counters and alignment, as opposed to a copy of a tensor.
+// Up to this much of a workspace is taken for counters and alignment, not a copy of a tensor.
 constexpr Bytes kIncidental = 32 * kKiB;
 
 using Position = std::array<float, 20>;
 
-// Scaled so that a distance of 1 is about as telling as twice the batch size.
+// A convolution's coordinates, for finding similar ones. They are scaled so that a distance of 1
+// matters about as much as doubling the batch size.
 Position position_of(const Convolution& c) {
   const auto log = [](std::int64_t value) { return std::log2(static_cast<float>(value)); };
   const auto is = [](bool holds, float weight) { return holds ? weight : 0.0F; };
@@ -56,7 +58,7 @@ struct Row {
   std::array<Bytes, 3> workspaces{};  // by pass; -1 if it was not measured
 };
 
-// Rows of different kinds have nothing to say of each other.
+// Only measurements of the same kind are compared: others say nothing about this convolution.
 std::size_t kind_of(const Convolution& c) {
   return (is_half(c.dtype) ? 1U : 0U) + (c.channels_last ? 2U : 0U) +
          (c.choice == AlgorithmChoice::kBenchmark ? 4U : 0U);
@@ -130,8 +132,9 @@ Bytes carry_over(const Convolution& measured, Bytes workspace, const Convolution
   const bool aligned = measured.inputs % 8 == 0 && measured.outputs % 8 == 0;
   const unsigned which = workspace > sum(from, 7) && !(measured.channels_last && aligned) ? 7U : 0U;
   const Bytes rest = workspace - sum(from, which);
-  // The rest holds the partial sums of the thread blocks, of which there are about as many as
-  // multiprocessors, unless it is larger than all of those could be.
+  // The rest is taken for the thread blocks' partial sums. There are about as many of those as
+  // multiprocessors, so it stays the same. If it is too large to be that, it scales with the
+  // tensors.
   const Bytes partial_sums = (pass == ConvolutionPass::kWeightGradient ? 80 : 40) * kMiB;
   return sum(to, which) + (rest > partial_sums ? scaled(rest, sum(to, 7), sum(from, 7)) : rest);
 }

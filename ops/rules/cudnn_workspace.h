@@ -1,3 +1,5 @@
+// Estimates a convolution's workspace, which only cuDNN's heuristics know, from the most similar of
+// the measurements in ops/profiles/convolutions.txt.
 #pragma once
 
 #include <array>
@@ -5,8 +7,6 @@
 
 #include "core/dtype.h"
 
-// Only cuDNN's heuristics know a convolution's workspace. This estimates it from the nearest of
-// the measurements in ops/profiles/convolutions.txt.
 namespace memplan::rules {
 
 enum class ConvolutionPass : std::uint8_t { kForward, kInputGradient, kWeightGradient };

@@ -11,33 +11,34 @@ void returns_first_argument(Sketch& s) {
   s.result(0, {std::move(self)});
 }
 
-// Between host and device, only a dense block of one dtype moves without staging.
+// A copy between host and device needs a temporary, unless both sides are dense and have the same
+// strides and dtype.
 void copy(Sketch& s) {
   const TensorSpec& to = s.tensor(0);
   const TensorSpec& from = s.tensor(1);
   returns_first_argument(s);
   if (to.on_device() == from.on_device() || to.numel() == 0) return;
-  const bool same_layout =
+  const bool same_strides =
       (to.is_contiguous() && from.is_contiguous() && to.numel() == from.numel()) ||
       (to.is_dense() && to.sizes == from.sizes && to.strides == from.strides);
   const bool same_dtype = to.dtype == from.dtype;
-  if (same_layout && same_dtype) return;
+  if (same_strides && same_dtype) return;
 
   // The device converts for a non-blocking copy; otherwise the host does.
   const bool device_converts = s.argument(2).flag();
-  const DType staged = device_converts == from.on_device() ? to.dtype : from.dtype;
+  const DType sent_dtype = device_converts == from.on_device() ? to.dtype : from.dtype;
   const TensorSpec& resident = to.on_device() ? to : from;
-  const Bytes staged_bytes = to.numel() * item_bytes(staged);
-  const bool converted = staged != resident.dtype;
+  const Bytes sent_bytes = to.numel() * item_bytes(sent_dtype);
+  const bool converted = sent_dtype != resident.dtype;
   const bool packed = resident.is_contiguous() && resident.numel() == to.numel();
   if (to.on_device()) {
-    if (converted || !packed) s.scratch(staged_bytes);
+    if (converted || !packed) s.scratch(sent_bytes);
     return;
   }
-  const Buffer cast = s.temporary(converted ? from.numel() * item_bytes(staged) : 0);
+  const Buffer cast = s.temporary(converted ? from.numel() * item_bytes(sent_dtype) : 0);
   const bool cast_is_packed =
       converted && from.like().is_contiguous() && from.numel() == to.numel();
-  if (!packed && !cast_is_packed) s.scratch(staged_bytes);
+  if (!packed && !cast_is_packed) s.scratch(sent_bytes);
 }
 
 void dropout(Sketch& s) {
@@ -45,15 +46,15 @@ void dropout(Sketch& s) {
   s.output(0, s.tensor(0).like());
 }
 
-// One partial result for each chunk of the largest tensor, for every tensor.
+// The kernel works in tiles of 65,536 elements. Every tensor gets as many partial results as the
+// largest has tiles.
 void foreach_norm(Sketch& s) {
-  constexpr std::int64_t kChunk = 65536;
+  constexpr std::int64_t kTile = 65536;
   const Value::List& tensors = s.argument(0).list();
-  std::int64_t chunks = 0;
-  for (const Value& item : tensors)
-    chunks = std::max(chunks, ceil_div(item.tensor().numel(), kChunk));
+  std::int64_t tiles = 0;
+  for (const Value& item : tensors) tiles = std::max(tiles, ceil_div(item.tensor().numel(), kTile));
   const Bytes partial = item_bytes(accumulator(tensors.at(0).tensor().dtype));
-  const Buffer partials = s.temporary(std::ssize(tensors) * chunks * partial);
+  const Buffer partials = s.temporary(std::ssize(tensors) * tiles * partial);
   s.outputs();
 }
 

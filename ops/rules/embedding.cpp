@@ -5,7 +5,7 @@
 namespace memplan::rules {
 namespace {
 
-// Few enough for one kernel that needs no sort.
+// Up to this many indices, the backward pass uses one kernel that needs no sort.
 constexpr std::int64_t kFewIndices = 3072;
 constexpr std::int64_t kMaxMode = 2;
 
@@ -38,7 +38,7 @@ void sum_sorted_rows(Sketch& s, const TensorSpec& table, bool by_frequency, bool
   const Buffer piece_count = s.temporary(8);
   const Buffer piece_starts = s.temporary(pieces * index);
   const Bytes row = width * item_bytes(accumulator(table.dtype));
-  // Long runs that could not fill the GPU are added straight into the table.
+  // If the runs are long and too few to fill the GPU, they are added atomically into the table.
   const bool atomic =
       may_be_atomic && pieces > 4 * runs &&
       runs * ceil_div(width, 1024) < std::int64_t{4} * s.target().gpu.multiprocessors;

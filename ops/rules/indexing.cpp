@@ -58,7 +58,7 @@ void through_common_strides(Sketch& s) {
   while (!copies.empty()) copies.pop_back();
 }
 
-// Folds the indices into one, and sorts it.
+// Folds the index tensors into one linear index, and sorts that.
 void put_through_sort(Sketch& s, const TensorSpec& self, const Indices& indices,
                       const TensorSpec& values, bool checked = true) {
   const Buffer packed_self = s.contiguous(self);
@@ -130,7 +130,8 @@ void masked_scatter(Sketch& s) {
   const Packed source(s, {2});
 }
 
-// Under deterministic algorithms, it counts along every other dimension and puts through a sort.
+// Under deterministic algorithms, scatter builds an index for each of the other dimensions, and
+// then takes the sorting path of index_put.
 void scatter(Sketch& s) {
   s.outputs();
   const TensorSpec& index = s.tensor(2);
@@ -152,7 +153,7 @@ void scatter(Sketch& s) {
   put_through_sort(s, s.inferred(0), Indices({list}), values);
 }
 
-// A mean also counts what reached each element.
+// A mean also needs a count of the values that reached each element.
 void scatter_reduce(Sketch& s) {
   if (s.flags().deterministic || s.argument(4) == Value{std::string("mean")})
     unknown_temporaries(s);

@@ -33,7 +33,8 @@ void nll_loss_2d_backward(Sketch& s) {
   if (s.argument(4).integer() != kNoReduction) const Packed packed(s, {2, 3});
 }
 
-// The result is made at full size and then reduced into, so a scalar loss keeps all that memory.
+// The kernel allocates its result at the size of the input and then reduces it in place, so a
+// scalar loss keeps all that memory.
 void reduced_in_place(Sketch& s) {
   const TensorSpec& input = s.tensor(0);
   const TensorSpec& target = s.tensor(1);
@@ -79,7 +80,7 @@ void add_loss(Table& table) {
   add(table, {"nll_loss2d_backward"}, nll_loss_2d_backward);
   add(table, {"mse_loss", "smooth_l1_loss"}, reduced_in_place);
   add(table, {"huber_loss"}, huber_loss);
-  // cuDNN takes only a narrow form of CTC, so PyTorch's own kernel stands for both.
+  // cuDNN takes only a narrow form of CTC, so the tracer always picks PyTorch's own kernel.
   add(table, {"_use_cudnn_ctc_loss", "_use_miopen_ctc_loss"},
       [](Sketch& s) { s.result(0, {false}); });
   add(table, {"binary_cross_entropy"}, binary_cross_entropy);

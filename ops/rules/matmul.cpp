@@ -1,3 +1,4 @@
+// Matrix products.
 #include "ops/rules/rules.h"
 
 namespace memplan::rules {
@@ -24,7 +25,7 @@ void gemm(Sketch& s, const TensorSpec& left, const TensorSpec& right, const Tens
     return s.copy_if(!is_blas_matrix(t) && !(t.rank() == 2 && t.is_dense()), t);
   };
   const bool swapped = is_row_major(result) && (result.rank() == 2 || result.size(-1) > 1);
-  const Buffer staged_result = prepare(result);
+  const Buffer result_copy = prepare(result);
   Buffer first = prepare(swapped ? right : left);
   Buffer second = prepare(swapped ? left : right);
   s.step(StepKind::kBlas);
@@ -106,7 +107,8 @@ void grouped_mm(Sketch& s) {
     s.step(StepKind::kBlas);
     return;
   }
-  // Each group's shape, pointers and strides; then a tensor map for each multiprocessor.
+  // One buffer has each group's shape, pointers and strides, and another a tensor map for each
+  // multiprocessor.
   const Buffer problems = s.temporary(36 * groups + 24 * round_up(groups, 2));
   s.scratch(Bytes{512} * gpu.multiprocessors);
 }

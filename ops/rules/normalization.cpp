@@ -28,7 +28,7 @@ void layer_norm(Sketch& s) {
   s.output(2, row_statistic(s.tensor(0), s.argument(1)));
 }
 
-// With very many narrow rows, the weights' gradients are summed in two stages.
+// With very many narrow rows, the weights' gradients are summed in two passes.
 void sum_weight_gradients(Sketch& s, const TensorSpec& input, const Value& normalized_shape,
                           int gradients) {
   const std::int64_t width = product(normalized_shape.dims());
@@ -109,7 +109,7 @@ bool has_channels_innermost(const TensorSpec& t) {
   return t.is_channels_last() || (t.is_contiguous() && t.stride(1) == 1);
 }
 
-// The channels-last kernels share a channel among thread blocks once there are 8 or more of them.
+// The channels-last kernels split a channel among thread blocks only if there would be 8 or more.
 void reduce_channels_last(Sketch& s, const TensorSpec& input, std::int64_t values_per_channel) {
   const auto floor_power = [](std::int64_t n) {
     return static_cast<std::int64_t>(
@@ -122,7 +122,8 @@ void reduce_channels_last(Sketch& s, const TensorSpec& input, std::int64_t value
   const std::int64_t width = std::min(floor_power(channels), 512 / height);
   const std::int64_t sharers = std::min<std::int64_t>(ceil_div(rows, height * 16), 128);
   if (sharers < 8) return;
-  const Buffer staging = s.temporary(values_per_channel * sharers * per_channel(input).bytes());
+  const Buffer partial_sums =
+      s.temporary(values_per_channel * sharers * per_channel(input).bytes());
   s.scratch(4 * ceil_div(channels, width));
 }
 
@@ -195,7 +196,8 @@ void batch_norm_backward(Sketch& s) {
   s.output_if(wanted.at(0).flag(), 0, training ? input.like() : gradient.like());
 }
 
-// cuDNN's channels-last kernels keep 512 bytes for each tile of 64 channels by so many rows.
+// cuDNN's channels-last kernels keep `per_tile` bytes for each tile of 64 channels by
+// `rows_per_tile` rows.
 Bytes cudnn_tiles(const TensorSpec& input, std::int64_t rows_per_tile, Bytes per_tile,
                   Bytes header) {
   if (!input.suggests_channels_last()) return 0;
@@ -226,7 +228,7 @@ void cudnn_batch_norm_backward(Sketch& s) {
 }
 
 // SyncBatchNorm's kernels, which have no shape functions. Their scratch is at most a few sums for
-// each channel and block of threads.
+// each channel and thread block.
 TensorSpec channel_sums(const TensorSpec& input) {
   return TensorSpec::contiguous(accumulator(input.dtype), {input.size(1)});
 }

@@ -104,7 +104,7 @@ Bytes reserve_bytes(const Network& net) {
          round_up(masks, 32) + 256;
 }
 
-void forward(Sketch& s) {
+void rnn_forward(Sketch& s) {
   const Network net(s, 6);
   TensorSpec weights = s.tensor(3);
   if (weights.defined()) {
@@ -122,7 +122,7 @@ void forward(Sketch& s) {
   s.output(3, TensorSpec::contiguous(DType::kU8, {net.training ? reserve_bytes(net) : 0}));
 }
 
-void backward(Sketch& s) {
+void rnn_backward(Sketch& s) {
   const Network net(s, 10);
   const Buffer zero_output = s.copy_if(!s.tensor(7).defined(), s.tensor(6));
   const Buffer zero_hidden = s.copy_if(!s.tensor(8).defined(), s.tensor(4));
@@ -156,7 +156,7 @@ void gru_cell(Sketch& s) {
   s.output(0, state.packed());
 }
 
-void bias_gradient(Sketch& s, bool has_bias, std::size_t index, const TensorSpec& gates) {
+void cell_bias_gradient(Sketch& s, bool has_bias, std::size_t index, const TensorSpec& gates) {
   s.output_if(has_bias, index, TensorSpec::contiguous(gates.dtype, {gates.size(1)}));
   if (has_bias) sum_kernel(s, gates, {0});
 }
@@ -170,7 +170,7 @@ void lstm_cell(Sketch& s) {
 void lstm_cell_backward(Sketch& s) {
   const TensorSpec gates = s.output(0, s.tensor(4).packed());
   s.output(1, s.tensor(2).packed());
-  bias_gradient(s, s.argument(5).flag(), 2, gates);
+  cell_bias_gradient(s, s.argument(5).flag(), 2, gates);
 }
 
 void gru_cell_backward(Sketch& s) {
@@ -180,7 +180,7 @@ void gru_cell_backward(Sketch& s) {
   s.output(0, gates);
   s.output(1, gates);
   s.output(2, gradient.packed());
-  for (const std::size_t bias : {3U, 4U}) bias_gradient(s, s.argument(2).flag(), bias, gates);
+  for (const std::size_t bias : {3U, 4U}) cell_bias_gradient(s, s.argument(2).flag(), bias, gates);
 }
 
 void dropout_state(Sketch& s) {
@@ -190,12 +190,12 @@ void dropout_state(Sketch& s) {
 }  // namespace
 
 void add_recurrent(Table& table) {
-  add(table, {"_cudnn_rnn"}, forward);
+  add(table, {"_cudnn_rnn"}, rnn_forward);
   add(table, {"_thnn_fused_lstm_cell"}, lstm_cell);
   add(table, {"_thnn_fused_lstm_cell_backward_impl"}, lstm_cell_backward);
   add(table, {"_thnn_fused_gru_cell"}, gru_cell);
   add(table, {"_thnn_fused_gru_cell_backward"}, gru_cell_backward);
-  add(table, {"_cudnn_rnn_backward"}, backward);
+  add(table, {"_cudnn_rnn_backward"}, rnn_backward);
   add(table, {"_cudnn_init_dropout_state"}, dropout_state);
 }
 

@@ -72,7 +72,7 @@ std::int64_t threads_for(std::int64_t work, std::int64_t most) {
   return std::min(static_cast<std::int64_t>(floor), most);
 }
 
-// How many neighbouring outputs one thread makes: as many of 4 as every alignment allows.
+// How many neighbouring outputs one thread makes: 4, 2 or 1, as the alignments allow.
 std::int64_t output_vector_width(const Loops& loops, std::size_t first_kept) {
   std::int64_t width = std::gcd<std::int64_t>(4, loops.offset);
   for (std::size_t i = 0; i < loops.axes.size(); ++i) {
@@ -81,8 +81,9 @@ std::int64_t output_vector_width(const Loops& loops, std::size_t first_kept) {
   return width;
 }
 
-// When there are too few outputs to fill the GPU, several thread blocks share each one, and meet
-// in a staging buffer guarded by one semaphore for each column of blocks.
+// When there are too few outputs to fill the GPU, several thread blocks share each one. They
+// combine their partial results in a buffer, guarded by one semaphore for each column of thread
+// blocks.
 void launch(Sketch& s, const Loops& loops, Accumulation accumulation) {
   const std::int64_t outputs = loops.count(false);
   const std::int64_t inputs = loops.count(true);
@@ -114,8 +115,8 @@ void launch(Sketch& s, const Loops& loops, Accumulation accumulation) {
   const std::int64_t sharers = std::max(
       std::min(ceil_div(resident, columns), ceil_div(per_thread, 16)), ceil_div(per_thread, 256));
   if (sharers == 1) return;
-  const Buffer staging = s.temporary(accumulation.bytes * outputs * sharers *
-                                     (lanes_reduce ? 1 : width * outputs_per_thread));
+  const Buffer partial_results = s.temporary(accumulation.bytes * outputs * sharers *
+                                             (lanes_reduce ? 1 : width * outputs_per_thread));
   s.scratch(4 * columns);
 }
 

@@ -1,3 +1,4 @@
+// Reductions, such as sums, norms and histograms.
 #include "ops/rules/reduce_kernel.h"
 #include "ops/rules/rules.h"
 
@@ -94,7 +95,7 @@ void count_nonzero(Sketch& s) {
   sum_kernel(s, input.like(DType::kI64), s.argument(1).dims());
 }
 
-// With no range given, the data's own is found first.
+// With no range given, the kernel first finds the data's minimum and maximum.
 void histogram(Sketch& s) {
   s.outputs();
   if (s.argument(2).number() == s.argument(3).number())

@@ -1,5 +1,5 @@
-// Pooling, interpolation, padding and unfolding. Kernels differ in which layouts they read
-// directly.
+// Pooling, interpolation, padding and unfolding. Kernels differ in which memory formats they can
+// read without a copy.
 #include "ops/rules/rules.h"
 
 namespace memplan::rules {
@@ -7,14 +7,15 @@ namespace {
 
 // The kernel takes contiguous or channels-last operands, whichever argument `decider` is closer to.
 template <std::size_t decider, std::size_t... arguments>
-void in_either_layout(Sketch& s) {
+void in_either_format(Sketch& s) {
   s.outputs();
   const Packed packed(s, {arguments...}, s.tensor(decider).suggests_channels_last());
 }
 
-// The kernel knows only contiguous tensors, so results of another layout are staged.
+// The kernel handles only contiguous tensors, so a result in another memory format is written to a
+// temporary and then copied.
 template <std::size_t... arguments>
-void staged(Sketch& s) {
+void through_copies(Sketch& s) {
   s.outputs();
   const Buffer first = s.contiguous(s.inferred(0));
   const Buffer second = s.inferred().size() > 1 ? s.contiguous(s.inferred(1)) : Buffer();
@@ -49,7 +50,7 @@ void upsample_backward_2d(Sketch& s) {
   const Packed gradient(s, {0}, s.tensor(0).suggests_channels_last());
 }
 
-void upsample_backward_staged(Sketch& s) {
+void upsample_backward_through_copies(Sketch& s) {
   s.outputs();
   const Packed gradient(s, {0});
   const Buffer result = s.contiguous(s.inferred(0));
@@ -102,12 +103,13 @@ void add_resampling(Table& table) {
   add(table,
       {"max_pool2d_with_indices", "avg_pool2d", "max_pool3d_with_indices", "upsample_nearest2d",
        "_upsample_nearest_exact2d"},
-      in_either_layout<0, 0>);
+      in_either_format<0, 0>);
   add(table, {"max_pool2d_with_indices_backward", "avg_pool2d_backward"},
-      in_either_layout<1, 1, 0>);
-  add(table, {"max_pool3d_with_indices_backward"}, in_either_layout<1, 0>);
+      in_either_format<1, 1, 0>);
+  add(table, {"max_pool3d_with_indices_backward"}, in_either_format<1, 0>);
   add(table, {"avg_pool3d"}, results_then_packed<0>);
-  add(table, {"adaptive_max_pool2d", "upsample_nearest3d", "_upsample_nearest_exact3d"}, staged<0>);
+  add(table, {"adaptive_max_pool2d", "upsample_nearest3d", "_upsample_nearest_exact3d"},
+      through_copies<0>);
   add(table, {"adaptive_max_pool2d_backward", "adaptive_max_pool3d_backward"},
       adaptive_max_pool_backward);
   add(table, {"_adaptive_avg_pool2d"}, adaptive_avg_pool<true>);
@@ -117,7 +119,7 @@ void add_resampling(Table& table) {
       {"upsample_nearest2d_backward", "_upsample_nearest_exact2d_backward",
        "upsample_bilinear2d_backward"},
       upsample_backward_2d);
-  add(table, {"upsample_trilinear3d_backward"}, upsample_backward_staged);
+  add(table, {"upsample_trilinear3d_backward"}, upsample_backward_through_copies);
   add(table,
       {"adaptive_max_pool3d", "avg_pool3d_backward", "_adaptive_avg_pool3d_backward",
        "upsample_nearest1d", "_upsample_nearest_exact1d", "upsample_nearest1d_backward",
@@ -127,7 +129,7 @@ void add_resampling(Table& table) {
        "_upsample_bilinear2d_aa_backward", "reflection_pad1d", "reflection_pad1d_backward",
        "reflection_pad3d"},
       results_then_packed<0>);
-  add(table, {"_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"}, staged<0>);
+  add(table, {"_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"}, through_copies<0>);
   add(table, {"reflection_pad2d"}, reflection_pad_2d);
   add(table, {"reflection_pad2d_backward"}, reflection_pad_2d_backward);
   add(table, {"cudnn_grid_sampler"}, cudnn_grid_sampler);

@@ -1,3 +1,5 @@
+// The table of rules, and the helpers that rules share. A rule acts out the allocations that one
+// op's CUDA kernel makes.
 #pragma once
 
 #include <array>
@@ -10,7 +12,8 @@
 namespace memplan::rules {
 
 using Rule = void (*)(Sketch&);
-// By name without "aten::". A name without an overload serves every overload that has no entry.
+// Rules by op name, without "aten::". An entry for "add" serves every overload, such as
+// "add.Tensor", that has no entry of its own.
 using Table = std::unordered_map<std::string_view, Rule>;
 
 inline void add(Table& table, std::initializer_list<std::string_view> ops, Rule rule) {
@@ -62,7 +65,8 @@ void results_then_packed(Sketch& s) {
   const Packed packed(s, {arguments...});
 }
 
-// Deterministic mode fills what a resize adds, through a one-element tensor.
+// In deterministic mode, PyTorch fills the memory that a resize adds, and makes a one-element
+// tensor to do so.
 inline void fill_resized(Sketch& s, Bytes item) {
   if (s.flags().deterministic) s.scratch(item);
 }

@@ -1,5 +1,5 @@
 // The copies with which FSDP packs and unpacks its buffers. Each kernel takes a table of 64-bit
-// words: some for every tensor, and one for every block of threads.
+// words: some for every tensor, and one for every thread block.
 #include <algorithm>
 #include <cmath>
 
@@ -9,7 +9,7 @@ namespace memplan::rules {
 namespace {
 
 constexpr std::int64_t kThreadsPerBlock = 128;
-constexpr Bytes kBytesPerBlock = kThreadsPerBlock * 16;
+constexpr Bytes kBytesPerThreadBlock = kThreadsPerBlock * 16;
 
 std::int64_t pieces(std::int64_t whole, std::int64_t piece) {
   return round_up(whole, piece) / piece;
@@ -35,7 +35,8 @@ void chunk_cat(Sketch& s) {
   std::int64_t words = 6 * std::ssize(tensors) + 2;
   for (const Value& each : tensors) {
     const std::int64_t rows = pieces(each.tensor().size(dim), s.argument(2).integer());
-    words += pieces(rows * elements_after(each.tensor(), dim) * item_bytes(to), kBytesPerBlock);
+    words +=
+        pieces(rows * elements_after(each.tensor(), dim) * item_bytes(to), kBytesPerThreadBlock);
   }
   s.scratch(8 * words);
 }
@@ -54,19 +55,20 @@ void split_copy(Sketch& s) {
   const auto blocks_with = [&](std::int64_t rounds) {
     std::int64_t blocks = 0;
     for (const std::int64_t split : splits)
-      blocks +=
-          pieces(split * whole.stride(dim) * item_bytes(whole.dtype), kBytesPerBlock * rounds);
+      blocks += pieces(split * whole.stride(dim) * item_bytes(whole.dtype),
+                       kBytesPerThreadBlock * rounds);
     return blocks;
   };
-  // The grid is held to twice what the GPU runs at once; blocks make up for it by looping.
+  // The grid is limited to twice what the GPU runs at once, and thread blocks loop to cover the
+  // rest.
   const GpuProfile& gpu = s.target().gpu;
-  const std::int64_t chunks = whole.numel() / (whole.size(dim) * elements_after(whole, dim));
+  const std::int64_t slices = whole.numel() / (whole.size(dim) * elements_after(whole, dim));
   const std::int64_t loops =
-      pieces(blocks_with(1) * chunks,
+      pieces(blocks_with(1) * slices,
              std::max<std::int64_t>(1, std::int64_t{gpu.multiprocessors} *
                                            gpu.threads_per_multiprocessor / kThreadsPerBlock * 2));
   const auto root = static_cast<std::int64_t>(std::ceil(std::sqrt(static_cast<double>(loops))));
-  s.scratch(8 * (4 * std::ssize(splits) + 1 + blocks_with(pieces(loops, std::min(root, chunks)))));
+  s.scratch(8 * (4 * std::ssize(splits) + 1 + blocks_with(pieces(loops, std::min(root, slices)))));
 }
 
 }  // namespace

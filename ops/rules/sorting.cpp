@@ -22,7 +22,7 @@ void sort_long_rows(Sketch& s, std::int64_t rows, std::int64_t length, Bytes key
     for (std::int64_t row = 0; row < rows; ++row)
       s.scratch(cub::radix_sort(length, key, 8, 8 * key));
   } else if (rows < 128) {
-    // All keys together, then again by row.
+    // Sorts all the keys together, and then sorts the outcome by row.
     const Buffer labels = s.temporary(8 * count);
     const Buffer sorted_labels = s.temporary(8 * count);
     {
@@ -46,13 +46,13 @@ void sort(Sketch& s) {
   }
   const std::int64_t dim = s.argument(2).integer();
   const Buffer keys = s.copy_if(!input.is_dense() || input.stride(dim) != 1, input);
-  const bool staged = s.inferred(0).stride(dim) != 1;
-  const Buffer values = s.copy_if(staged, input);
-  const Buffer indices = s.copy_if(staged, input.like(DType::kI64));
+  const bool copies_results = s.inferred(0).stride(dim) != 1;
+  const Buffer values = s.copy_if(copies_results, input);
+  const Buffer indices = s.copy_if(copies_results, input.like(DType::kI64));
   sort_long_rows(s, input.numel() / length, length, item_bytes(input.dtype));
 }
 
-// From how long a row several thread blocks share it.
+// The length from which a row is split among several thread blocks.
 std::int64_t shared_row_length(std::int64_t rows) {
   constexpr auto kUpTo = std::to_array<std::pair<std::int64_t, std::int64_t>>(
       {{20, 20000}, {40, 10000}, {80, 8000}, {199, 5000}, {799, 3000}, {4000, 800}});
@@ -147,7 +147,7 @@ void median(Sketch& s) {
   s.estimate(2 * pairs + 8 * input.numel(), 4 * pairs + kMiB).reset();
 }
 
-// Normalised copies of the distribution, or noise of its size.
+// The kernel makes normalised copies of the distribution, or noise of the same size.
 void multinomial(Sketch& s) {
   s.outputs();
   const Bytes bytes = s.tensor(0).bytes();
