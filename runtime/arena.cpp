@@ -7,9 +7,9 @@
 namespace memplan::runtime {
 namespace {
 
-constexpr Bytes kStagingBytes = 16 * kMiB;
+constexpr Bytes kHostBufferBytes = 16 * kMiB;
 
-// Larger pages map faster; this keeps a full arena to about a thousand of them.
+// Larger pages map faster, so the size is chosen to give a full arena about a thousand of them.
 Bytes page_for(Device& device, Bytes cap) {
   check_size(cap);
   if (cap < device.granularity()) {
@@ -61,7 +61,7 @@ Arena::Arena(Device& device, Bytes cap, bool keeps_log)
       page_(page_for(device, cap)),
       cap_(cap / page_ * page_),
       keeps_log_(keeps_log),
-      staging_(allocate_pinned(device, std::min(cap_, kStagingBytes))),
+      host_buffer_(allocate_pinned(device, std::min(cap_, kHostBufferBytes))),
       model_(cap_, page_),
       base_(device.reserve_addresses(cap_)) {}
 
@@ -81,7 +81,7 @@ std::shared_ptr<Memory> Arena::allocate(Bytes bytes) {
   if (model_.stats().reserved.current + bytes > cap_) collect(true);
   std::optional<Allocator::Handle> handle = place(bytes);
   if (!handle) {
-    // The card may be full before the cap is reached.
+    // The card may be full before the cap is reached, so try again within the pages already mapped.
     collect(true);
     model_.set_cap(mapped_);
     model_.empty_cache();
@@ -137,14 +137,15 @@ void Arena::make_moves() {
     device_.copy(to, from, bytes, stream_.handle());
   };
   for (const auto& [block, from, to, size] : moves) {
-    // No copy may overlap itself, so a block goes in pieces no larger than its step. Where that
-    // would take millions of them, it goes through the host.
-    const bool staged = size / (from - to) > 1024;
-    const Bytes piece = staged ? staging_->bytes() : from - to;
+    // A copy's source and target must not overlap, so a block moves in pieces no larger than the
+    // distance that it moves. If that would take over 1,024 pieces, it goes through the host.
+    const bool through_host = size / (from - to) > 1024;
+    const Bytes piece = through_host ? host_buffer_->bytes() : from - to;
     for (Bytes done = 0; done < size; done += piece) {
       const Bytes bytes = std::min(piece, size - done);
       std::byte* source = base_ + from + done;
-      if (staged) copy(staging_->lock(), std::exchange(source, staging_->lock()), bytes);
+      if (through_host)
+        copy(host_buffer_->lock(), std::exchange(source, host_buffer_->lock()), bytes);
       copy(base_ + to + done, source, bytes);
     }
     moved_ += size;

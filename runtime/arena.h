@@ -1,3 +1,4 @@
+// The arena: device memory that defragments itself by moving its blocks.
 #pragma once
 
 #include <string_view>
@@ -7,6 +8,7 @@
 
 namespace memplan::runtime {
 
+// One entry of an arena's log.
 struct ArenaEntry {
   std::string_view action;  // allocate, free, trim, compact or refuse
   Bytes bytes = 0;
@@ -14,9 +16,10 @@ struct ArenaEntry {
   PoolUsage usage;
 };
 
-// Device memory in one range of addresses, placed by CompactingAllocator. It grows up to its cap,
-// and compacts when a request would otherwise fail. Before anything moves, it waits for the device,
-// so a block in flight never does; nor does one that is locked. Any thread may call it.
+// One range of addresses, in which a CompactingAllocator places the blocks. It grows up to its cap,
+// and compacts when a request would otherwise fail. It waits for the device before it moves
+// anything, so no block moves while a kernel uses it. A locked block never moves. Any thread may
+// call it.
 class Arena : public std::enable_shared_from_this<Arena> {
  public:
   Arena(Device& device, Bytes cap, bool keeps_log = false);
@@ -49,7 +52,7 @@ class Arena : public std::enable_shared_from_this<Arena> {
   Bytes page_;
   Bytes cap_;
   bool keeps_log_;
-  std::shared_ptr<Memory> staging_;
+  std::shared_ptr<Memory> host_buffer_;
   std::mutex mutex_;
   CompactingAllocator model_;
   std::byte* base_;

@@ -6,7 +6,8 @@ namespace memplan::runtime {
 
 Bytes bytes_of(const Shape& shape, ElementType type) {
   if (shape.size() > 64) throw BadInput("an array has at most 64 dimensions");
-  // Empty dimensions are left out of the limit's product, so that strides cannot overflow either.
+  // A dimension of length 0 counts as 1 against the limit, so that the strides of an empty array
+  // cannot overflow either.
   Bytes bytes = item_bytes(type.dtype);
   for (const std::int64_t size : shape) {
     if (size < 0) throw BadInput("a shape has a negative size");

@@ -1,3 +1,4 @@
+// Typed, dense arrays in GPU or host memory.
 #pragma once
 
 #include <algorithm>
@@ -20,7 +21,7 @@ struct ElementType {
   bool operator==(const ElementType&) const = default;
 };
 
-// Stand for their bits: the runtime does no arithmetic.
+// These only carry the bits of 16-bit floats, since the runtime does no arithmetic.
 enum class Half : std::uint16_t {};
 enum class BFloat16 : std::uint16_t {};
 
@@ -62,7 +63,7 @@ class Array {
   using Allocate = std::function<std::shared_ptr<Memory>(Bytes)>;
 
   Array(Device& device, Shape shape, ElementType type, Allocate allocate);
-  // Over memory that is there already. It cannot grow.
+  // A view of memory that already exists. It cannot grow.
   Array(Device& device, Shape shape, ElementType type, std::shared_ptr<Memory> memory);
 
   // Reallocates only to grow, and then loses the contents.
@@ -78,7 +79,8 @@ class Array {
   [[nodiscard]] MemoryKind kind() const { return kind_; }
   [[nodiscard]] Bytes nbytes() const { return memory_ ? bytes_of(shape_, type_) : 0; }
   [[nodiscard]] Bytes allocated_nbytes() const { return memory_ ? memory_->bytes() : 0; }
-  // Null when empty. In an arena it holds until the next allocation there; see Locked.
+  // Null if the array is empty. In an arena, the pointer is valid only until the next allocation
+  // there, which may move the block. Use Locked to keep it in place.
   [[nodiscard]] std::byte* data() const { return nbytes() == 0 ? nullptr : Locked(memory_).data(); }
 
   // Throws BadInput unless the array holds that type.

@@ -1,11 +1,12 @@
+// Allocates, copies and zeroes arrays on one stream.
 #pragma once
 
 #include "runtime/array.h"
 
 namespace memplan::runtime {
 
-// Allocates, copies and zeroes on one stream. GPU memory comes from the device's pool.
-// Synchronize the stream before reading a result on the host.
+// GPU memory comes from the device's pool. Synchronize the stream before reading a result on the
+// host.
 class BufferManager {
  public:
   explicit BufferManager(Stream stream, bool trim_on_destruction = false)
@@ -21,7 +22,8 @@ class BufferManager {
   void zero(const Array& array) const { array.zero(stream_); }
 
   [[nodiscard]] PoolUsage pool_usage() const { return stream_.device().pool_usage(); }
-  // Waits for the stream, whose frees count only then, and keeps at least `keep` bytes.
+  // Gives the pool's unused memory back to the driver, but keeps at least `keep` bytes. It first
+  // waits for the stream, since the stream's frees take effect only then.
   void trim_pool_to(Bytes keep) const;
   [[nodiscard]] const Stream& stream() const { return stream_; }
 

@@ -51,14 +51,16 @@ ChunkStore::Slot* ChunkStore::slot_of(std::size_t chunk) {
   return found == slots_.end() ? nullptr : &*found;
 }
 
-// 0 for the latest, and the length of the order for one that is not in it.
+// How many acquires from now the chunk is needed: 0 if it was the latest, and the order's length if
+// it is not in the order.
 std::size_t ChunkStore::steps_until(std::size_t chunk) const {
   std::size_t steps = 0;
   while (steps < order_.size() && order_[(position_ + steps) % order_.size()] != chunk) ++steps;
   return steps;
 }
 
-// No chunk that is needed in fewer than `spare_until` steps makes way.
+// The chunk's slot, after starting its load if need be; null if no slot can be freed. It never
+// evicts a chunk that is needed in fewer than `spare_until` steps.
 ChunkStore::Slot* ChunkStore::load(std::size_t chunk, std::size_t spare_until) {
   if (Slot* cached = slot_of(chunk)) return cached;
   Slot* victim = nullptr;

@@ -1,3 +1,4 @@
+// The chunk store, which keeps chunks of parameters on the host and brings each to the GPU in time.
 #pragma once
 
 #include "runtime/memory.h"
@@ -18,14 +19,15 @@ class ChunkStore {
   ChunkStore(Device& device, Bytes chunk_bytes, std::size_t chunks, std::shared_ptr<Memory> slots);
   ~ChunkStore();
 
-  // The order in which chunks are acquired, round after round, with no chunk twice in a row. The
-  // chunk that is needed farthest ahead is then the one evicted, rather than the least recently
-  // used, and each acquire prefetches the next `distance`.
+  // Gives the order in which chunks are acquired, which repeats and has no chunk twice in a row:
+  // {0, 1, 2, 1} for a forward and a backward pass over three. The store then evicts the chunk that
+  // is needed farthest ahead, rather than the least recently used, and each acquire prefetches the
+  // next `distance` chunks.
   void set_order(std::vector<std::size_t> order, std::size_t distance);
 
-  // Whether the chunk is now on the device or on its way: not if every slot is held.
+  // Starts to load the chunk unless it is on the device already. False if every slot is held.
   bool prefetch(std::size_t chunk);
-  // The chunk's slot, for work that is queued on `stream` until the release. These calls nest.
+  // Returns the chunk's slot, which work on `stream` may use until release(). These calls nest.
   // Throws OutOfMemory if every slot is held.
   std::size_t acquire(std::size_t chunk, const Stream& stream);
   void release(std::size_t chunk, const Stream& stream, bool modified);

@@ -139,7 +139,7 @@ class CudaDevice final : public Device {
     std::uint64_t pages = 0;
     api()->create_pages(&pages, bytes, &properties, 0);
     const int mapped = api()->map.status(address, bytes, 0, pages, 0);
-    // The mapping keeps them alive.
+    // The mapping keeps the pages alive, so their handle can go at once.
     api()->release_pages(pages);
     cuda::check(mapped, "cuMemMap");
     const int opened = api()->set_access.status(address, bytes, &access, 1);

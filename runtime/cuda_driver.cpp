@@ -21,7 +21,7 @@ void* find_function(const char* name) {
 }
 
 void check(int status, const char* name) {
-  // The driver shuts down before the process's last objects are destroyed.
+  // kDeinitialized is no error: at exit, the driver shuts down before the last destructors run.
   if (status == kSuccess || status == kDeinitialized) return;
   const char* text = nullptr;
   const bool known = Function<int, const char**>("cuGetErrorString").status(status, &text) == 0;

@@ -1,11 +1,11 @@
+// The CUDA driver's C interface, as far as the runtime uses it. It is declared here and loaded by
+// name, so that building needs no toolkit and importing needs no driver.
 #pragma once
 
 #include <array>
 #include <cstddef>
 #include <cstdint>
 
-// The CUDA driver's C interface, as far as the runtime uses it. It is declared here and loaded by
-// name, so that building needs no toolkit and importing needs no driver.
 namespace memplan::runtime::cuda {
 
 inline constexpr int kSuccess = 0;
@@ -63,7 +63,8 @@ class Function {
   int (*function_)(Parameters...);
 };
 
-// Device pointers are 64-bit integers to the driver, and are passed as pointers are.
+// The driver declares device pointers as 64-bit integers. They are passed the same way as pointers,
+// so they are declared as pointers here.
 struct Driver {
   using Size = std::int64_t;
   using Flags = std::uint64_t;

@@ -1,3 +1,5 @@
+// The interface between the runtime and a GPU, which the CUDA driver and an emulated device
+// implement.
 #pragma once
 
 #include <chrono>
@@ -9,7 +11,7 @@
 
 namespace memplan::runtime {
 
-// As the CUDA driver's. A null stream is the default one.
+// The same handles as the CUDA driver's. A null stream is the default one.
 using StreamHandle = void*;
 using EventHandle = void*;
 
@@ -29,7 +31,8 @@ class Device {
   [[nodiscard]] virtual int ordinal() const = 0;
   virtual void synchronize() = 0;
 
-  // Streams do not wait for the default one. Queued work outlives a stream or an event.
+  // These streams do not wait for the default one. Work that is queued still runs after its stream
+  // or event is destroyed.
   virtual StreamHandle create_stream() = 0;
   virtual void destroy_stream(StreamHandle stream) = 0;
   virtual void synchronize_stream(StreamHandle stream) = 0;
@@ -40,7 +43,7 @@ class Device {
   virtual bool is_done(EventHandle event) = 0;
   virtual void synchronize_event(EventHandle event) = 0;
 
-  // Between any two kinds of memory that do not overlap.
+  // Copies between any two kinds of memory. The source and the target must not overlap.
   virtual void copy(std::byte* to, const std::byte* from, Bytes bytes, StreamHandle stream) = 0;
   virtual void zero(std::byte* device_memory, Bytes bytes, StreamHandle stream) = 0;
   // Holds a stream up, to bring out races in tests.
@@ -57,7 +60,7 @@ class Device {
   virtual PoolUsage pool_usage() = 0;
   virtual void pool_trim(Bytes keep) = 0;
 
-  // Virtual memory, in multiples of the granularity. What is mapped together is unmapped together.
+  // Virtual memory, in multiples of the granularity. Each unmap() must match one earlier map().
   virtual Bytes granularity() = 0;
   virtual std::byte* reserve_addresses(Bytes bytes) = 0;
   virtual void free_addresses(std::byte* base, Bytes bytes) = 0;
@@ -69,7 +72,7 @@ class Device {
 // primary context with PyTorch and others. Devices live as long as the process.
 Device& cuda_device(int ordinal = 0);
 
-// Host memory, and a thread for each stream: the same logic with no GPU.
+// A device made of host memory and a thread for each stream, which runs the same logic with no GPU.
 Device& emulated_device();
 
 // For destructors, which cannot throw: runs `action`, and prints its error if it has one.

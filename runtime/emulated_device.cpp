@@ -144,12 +144,13 @@ class EmulatedDevice final : public Device {
   }
   void free(std::byte* memory) override { std::free(memory); }
 
-  // The host's own allocator does the work, and the figures follow the driver's 32 MiB chunks.
+  // The host's allocator supplies the memory. Only the usage figures imitate the driver's pool,
+  // which reserves in pages of 32 MiB.
   std::byte* pool_allocate(Bytes bytes, StreamHandle /*stream*/) override {
     std::byte* memory = allocate(bytes);
     const std::scoped_lock lock(mutex_);
     pool_.used += bytes;
-    pool_.reserved = std::max(pool_.reserved, round_up(pool_.used, kPoolChunk));
+    pool_.reserved = std::max(pool_.reserved, round_up(pool_.used, kPoolPage));
     return memory;
   }
   void pool_free(std::byte* memory, Bytes bytes, StreamHandle stream) override {
@@ -163,7 +164,7 @@ class EmulatedDevice final : public Device {
   }
   void pool_trim(Bytes keep) override {
     const std::scoped_lock lock(mutex_);
-    pool_.reserved = std::min(pool_.reserved, round_up(std::max(keep, pool_.used), kPoolChunk));
+    pool_.reserved = std::min(pool_.reserved, round_up(std::max(keep, pool_.used), kPoolPage));
   }
 
   Bytes granularity() override { return 64 * kKiB; }
@@ -177,7 +178,7 @@ class EmulatedDevice final : public Device {
   void unmap(std::byte* address, Bytes bytes) override { remap(address, bytes, PROT_NONE); }
 
  private:
-  static constexpr Bytes kPoolChunk = 32 * kMiB;
+  static constexpr Bytes kPoolPage = 32 * kMiB;
 
   std::shared_ptr<Queue> queue_of(StreamHandle stream) {
     const std::scoped_lock lock(mutex_);

@@ -137,9 +137,9 @@ void copy(const std::shared_ptr<Memory>& to, const std::shared_ptr<Memory>& from
   from->uses().precede(stream);
   // CUDA may read pageable memory, or copy between host buffers, before the stream gets there.
   const bool on_host = to->kind() != MemoryKind::kGpu && from->kind() != MemoryKind::kGpu;
-  const bool staged = from->kind() == MemoryKind::kCpu;
+  const bool from_pageable = from->kind() == MemoryKind::kCpu;
   if (on_host) to->uses().synchronize();
-  if (on_host || staged) from->uses().synchronize();
+  if (on_host || from_pageable) from->uses().synchronize();
   stream.device().copy(target.data(), source.data(), bytes, stream.handle());
   to->uses().add(stream);
   from->uses().add(stream);

@@ -1,3 +1,5 @@
+// Blocks of GPU and host memory that know which queued work still uses them, so that they can be
+// copied and freed safely from any stream.
 #pragma once
 
 #include <functional>
@@ -13,11 +15,12 @@ enum class MemoryKind : std::uint8_t { kGpu, kCpu, kPinned, kPinnedPool };
 // The work that may still touch some memory: the latest on each stream.
 class Uses {
  public:
-  // Up to now.
+  // Notes that the work queued on `stream` so far uses the memory.
   void add(const Stream& stream);
-  // Also what is queued there until the next of the calls below: a foreign kernel's work.
+  // The same, but it also covers work that is queued later, up to the next precede(), synchronize()
+  // or unfinished(). This is for another library's kernels, whose launches are not seen.
   void add_open(const Stream& stream);
-  // On streams that are not known, so that only the whole device can vouch for it.
+  // Notes a use on unknown streams. Only waiting for the whole device shows that it has ended.
   void add_unknown(Device& device);
 
   // Makes `stream` wait for the known work.
@@ -82,7 +85,8 @@ class Locked {
 std::shared_ptr<Memory> fixed_memory(MemoryKind kind, std::byte* data, Bytes bytes,
                                      std::function<void(Uses&)> release);
 
-// With no bytes, each gives a null pointer. Each throws OutOfMemory, or BadInput for a bad size.
+// check_size() throws BadInput for a size outside 0 to 16 TiB. Each allocating function checks its
+// size, gives a null pointer for 0 bytes, and throws OutOfMemory if there is no room.
 void check_size(Bytes bytes);
 std::shared_ptr<Memory> allocate_cpu(Bytes bytes);
 std::shared_ptr<Memory> allocate_pinned(Device& device, Bytes bytes);

@@ -42,7 +42,7 @@ Address PinnedPool::take(Bytes size) {
   if (size >= kLargeRequest) {
     collect(true);
     if (const auto address = free_.take(size)) return *address;
-    // Otherwise, requests that keep growing would each leave a slab behind.
+    // Release idle slabs, or a series of ever larger requests would each leave one behind.
     if (usage_.free() > std::max(usage_.used, 8 * size)) release_free_slabs();
   }
   Slab slab{.bytes = size >= kLargeRequest ? round_up(size, 4 * kKiB) : kSharedSlab};

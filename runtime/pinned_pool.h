@@ -1,3 +1,4 @@
+// A pool of page-locked host memory, which is too slow to get from the driver for each use.
 #pragma once
 
 #include <map>
@@ -7,9 +8,9 @@
 
 namespace memplan::runtime {
 
-// Page-locked memory, which is slow to get and so is kept. Small requests share slabs. A large one
-// gets a slab of its own size, which later requests may split. A block is reused only once the
-// copies that touched it have finished. Any thread may call it.
+// Small requests share slabs. A large one gets a slab of its own size, which later requests may
+// split. A block is reused only once the copies that touched it have finished. Any thread may call
+// it.
 class PinnedPool : public std::enable_shared_from_this<PinnedPool> {
  public:
   explicit PinnedPool(Device& device) : device_(device) {}
@@ -36,7 +37,8 @@ class PinnedPool : public std::enable_shared_from_this<PinnedPool> {
 
   Device& device_;
   std::mutex mutex_;
-  // Slabs lie apart in a range of made-up addresses, so that no block spans two.
+  // Each slab has a made-up address, with a gap before the next, so that free ranges never merge
+  // across two slabs.
   std::map<Address, Slab> slabs_;
   Address next_slab_ = 0;
   FreeRanges free_;

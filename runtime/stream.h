@@ -1,3 +1,4 @@
+// Streams and events that destroy their handles when they are no longer used.
 #pragma once
 
 #include <memory>
@@ -30,7 +31,7 @@ class Event {
 class Stream {
  public:
   explicit Stream(Device& device);
-  // Of a stream that something else owns, and keeps alive. Null is the default stream.
+  // A view of a stream that something else owns and keeps alive. Null is the default stream.
   static Stream view(Device& device, StreamHandle handle = nullptr) { return {device, handle}; }
 
   void synchronize() const { device_->synchronize_stream(handle_); }
