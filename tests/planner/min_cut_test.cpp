@@ -25,6 +25,19 @@ TEST(MinCut, PaysMoreRatherThanCutAForbiddenEdge) {
   EXPECT_EQ(cut.solve(), (std::vector{true, false, true, true}));
 }
 
+// The first path, through 2 and 4, takes the only way that 3 has to the sink.
+TEST(MinCut, ReroutesAPathThatBlocksAnother) {
+  MinCut cut(6);
+  cut.connect(MinCut::kSource, 2, 1);
+  cut.connect(MinCut::kSource, 3, 1);
+  cut.connect(2, 4, 1);
+  cut.connect(2, 5, 1);
+  cut.connect(3, 4, 1);
+  cut.connect(4, MinCut::kSink, 1);
+  cut.connect(5, MinCut::kSink, 1);
+  EXPECT_EQ(cut.solve(), (std::vector{true, false, false, false, false, false}));
+}
+
 TEST(MinCut, IsTheCheapestOfAllCutsAndTheSmallestOfThose) {
   constexpr std::size_t kNodes = 8;
   for (std::uint64_t seed = 0; seed < 200; ++seed) {
