@@ -18,7 +18,7 @@ namespace {
 
 namespace profiler = torch::profiler::impl;
 
-constexpr std::size_t kMaxAllocations = 20'000'000;
+constexpr std::size_t kMaxLiveAllocations = 20'000'000;
 
 // Ops call ops. The outermost is the one that the script called.
 thread_local int depth = 0;
@@ -72,7 +72,7 @@ class LiveLog::State final : public profiler::ProfilerStateBase {
   }
 
   bool allocate(Address address, Bytes bytes) {
-    if (trace.allocations.size() == kMaxAllocations) return false;
+    if (trace.allocations.size() == kMaxLiveAllocations) return false;
     const auto id = static_cast<AllocationId>(trace.allocations.size());
     const auto stream = c10::impl::VirtualGuardImpl(device_.type()).getStream(device_).id();
     const StreamId number = streams_.try_emplace(stream, streams_.size()).first->second;

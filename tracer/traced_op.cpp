@@ -15,9 +15,6 @@
 #include "tracer/stand_ins.h"
 
 namespace memplan::tracer {
-namespace {
-
-using Storages = c10::SmallVector<c10::Storage, 8>;
 
 // A footprint, with what each of its blocks is recorded as.
 struct Script {
@@ -42,6 +39,10 @@ struct Script {
   Footprint footprint;
   std::vector<Allocation> blocks;
 };
+
+namespace {
+
+using Storages = c10::SmallVector<c10::Storage, 8>;
 
 Storages run_steps(const Script& script) {
   Storages storages;

@@ -20,7 +20,7 @@ class Table {
   std::vector<double> cells_;
 };
 
-py::dict describe(const Trace& trace, const Scenario& scenario) {
+py::dict describe_chronicle(const Trace& trace, const Scenario& scenario) {
   ReplayOptions options = scenario.options(trace);
   options.obey_script_cap = false;
   const Chronicle told = chronicle(trace, options);
@@ -49,6 +49,6 @@ py::dict describe(const Trace& trace, const Scenario& scenario) {
 
 }  // namespace
 
-void bind_chronicle(py::module_& module) { module.def("chronicle", describe); }
+void bind_chronicle(py::module_& module) { module.def("chronicle", describe_chronicle); }
 
 }  // namespace memplan::bindings

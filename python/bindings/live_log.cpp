@@ -11,13 +11,13 @@ namespace {
 
 using tracer::LiveLog;
 
-void label(LiveLog& log, const std::string& category,
-           const std::vector<std::pair<Address, std::string>>& blocks) {
+void label_live(LiveLog& log, const std::string& category,
+                const std::vector<std::pair<Address, std::string>>& blocks) {
   for (const auto& [address, name] : blocks) log.label(address, category_named(category), name);
 }
 
 // The op, the module and the phase.
-std::tuple<std::string, std::string, std::string> describe_site(SiteId id) {
+std::tuple<std::string, std::string, std::string> describe_live_site(SiteId id) {
   return tracer::recorder().read([&](const Trace& trace) {
     const Site& site = trace.sites.at(id);
     return std::tuple(trace.texts[site.op], trace.texts[site.module],
@@ -36,7 +36,7 @@ void bind_live_log(py::module_& module) {
                                          hears_every_op);
       }))
       .def("stop", &LiveLog::stop)
-      .def("label", label)
+      .def("label", label_live)
       .def("end_step", &LiveLog::end_step)
       .def("note_fatal_failure", &LiveLog::note_fatal_failure)
       .def("allocated", &LiveLog::allocated)
@@ -46,7 +46,7 @@ void bind_live_log(py::module_& module) {
       .def("snapshot", [](const LiveLog& log, std::string gpu) {
         return py::bytes(encode_trace(log.snapshot(std::move(gpu))));
       });
-  module.def("describe_site", describe_site);
+  module.def("describe_site", describe_live_site);
 }
 
 }  // namespace memplan::bindings

@@ -7,7 +7,7 @@
 
 namespace memplan::bindings {
 
-rt::ElementType element_type_from(DLDataType dtype);
+rt::ElementType element_type_from_dlpack(DLDataType dtype);
 Place place_from(DLDevice device);
 
 // Takes the tensor over, unless it throws.

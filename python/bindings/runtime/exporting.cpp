@@ -136,7 +136,7 @@ int allocate_tensor(DLTensor* like, DLManagedTensorVersioned** out, void* contex
     const auto kind =
         place.type == Place::Type::kPinned ? rt::MemoryKind::kPinnedPool : place.kind();
     const rt::Array array = rt::BufferManager(stream).allocate(
-        kind, {like->shape, like->shape + like->ndim}, element_type_from(like->dtype));
+        kind, {like->shape, like->shape + like->ndim}, element_type_from_dlpack(like->dtype));
     if (is_on_gpu(array)) array.memory()->uses().add_open(stream);
     *out = &(new Versioned({array}))->managed;
     return 0;

@@ -53,7 +53,7 @@ DeviceView take_over(Managed* managed, bool read_only) {
                      static_cast<std::byte*>(tensor.data) + tensor.byte_offset,
                      {tensor.shape, tensor.shape + tensor.ndim},
                      {},
-                     element_type_from(tensor.dtype),
+                     element_type_from_dlpack(tensor.dtype),
                      read_only};
   for (int dim = 0; tensor.strides != nullptr && dim < tensor.ndim; ++dim) {
     source.byte_strides.push_back(tensor.strides[dim] * item_bytes(source.type.dtype));
@@ -114,7 +114,7 @@ DeviceView from_interface(const py::handle& source, const py::dict& fields, Plac
 
 }  // namespace
 
-rt::ElementType element_type_from(DLDataType dtype) {
+rt::ElementType element_type_from_dlpack(DLDataType dtype) {
   for (const TypeFacts& facts : known_types()) {
     if (facts.dlpack_code == dtype.code && 8 * item_bytes(facts.type.dtype) == dtype.bits &&
         dtype.lanes == 1) {
