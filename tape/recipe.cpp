@@ -1,12 +1,20 @@
 #include "tape/recipe.h"
 
-#include <ATen/autocast_mode.h>
+#include <ATen/Context.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <c10/util/ScopeExit.h>
 
 #include <utility>
 
 #include "core/errors.h"
+
+// From <ATen/autocast_mode.h>, which is slow to compile because it includes every op's headers.
+namespace at::autocast {
+TORCH_API bool is_autocast_enabled(DeviceType device_type);
+TORCH_API void set_autocast_enabled(DeviceType device_type, bool enabled);
+TORCH_API ScalarType get_autocast_dtype(DeviceType device_type);
+TORCH_API void set_autocast_dtype(DeviceType device_type, ScalarType dtype);
+}  // namespace at::autocast
 
 namespace memplan::tape {
 namespace {
