@@ -6,6 +6,11 @@ option(MEMPLAN_PYTHON "Build the Python extension modules" OFF)
 option(MEMPLAN_TESTS "Build the C++ tests" OFF)
 option(MEMPLAN_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 option(MEMPLAN_SANITIZE_THREADS "Build with ThreadSanitizer" OFF)
+# Most of a file's compile time goes to the headers of torch, pybind11 and the standard library.
+# A unity build reads them once for each target. In return, the files of one target cannot reuse a
+# name, even in an unnamed namespace.
+option(CMAKE_UNITY_BUILD "Compile all the sources of a target as one file" ON)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -21,6 +26,13 @@ if(NOT CMAKE_CXX_COMPILER_LAUNCHER)
   set(CMAKE_CXX_COMPILER_LAUNCHER "")
 endif()
 add_compile_options(-Wall -Wextra)
+if(MEMPLAN_SANITIZE OR MEMPLAN_SANITIZE_THREADS)
+  # Instrumented code is slow to optimise, and the sanitizers see more of what is left unoptimised.
+  set(CMAKE_CXX_FLAGS_RELEASE "-O1 -DNDEBUG")
+  set(hot_code_options "")
+else()
+  set(hot_code_options $<$<CONFIG:Release>:-O3>)
+endif()
 if(MEMPLAN_SANITIZE)
   add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS)
   add_link_options(-fsanitize=address,undefined)
@@ -56,12 +68,12 @@ memplan_library(core FOLDERS core)
 find_package(Threads REQUIRED)
 memplan_library(memory FOLDERS memory USES memplan::core Threads::Threads)
 # The planner replays thousands of times.
-target_compile_options(memplan_memory PRIVATE $<$<CONFIG:Release>:-O3>)
+target_compile_options(memplan_memory PRIVATE ${hot_code_options})
 memplan_library(runtime FOLDERS runtime USES memplan::memory ${CMAKE_DL_LIBS})
 memplan_library(ops FOLDERS ops ops/rules USES memplan::core)
 memplan_library(planner FOLDERS planner planner/single_gpu planner/parallel USES memplan::memory memplan::ops)
 # The search's inner loops are sums and maxima over short arrays.
-target_compile_options(memplan_planner PRIVATE $<$<CONFIG:Release>:-O3>)
+target_compile_options(memplan_planner PRIVATE ${hot_code_options})
 
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ops/profiles/convolutions.txt)
 file(READ ops/profiles/convolutions.txt convolutions)

@@ -1,6 +1,9 @@
 find_package(GTest REQUIRED)
 include(GoogleTest)
 
+# Test files reuse names for their helpers, so each is compiled on its own.
+set(CMAKE_UNITY_BUILD OFF)
+
 file(GLOB sources CONFIGURE_DEPENDS core/*.cpp memory/*.cpp ops/*.cpp planner/*.cpp)
 add_executable(memplan_tests ${sources})
 target_link_libraries(memplan_tests PRIVATE memplan::planner GTest::gtest_main)
