@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
+import importlib.util
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
 
 OLDEST = (2, 11)
+TORCH_PYTHON = "MEMPLAN_TORCH_PYTHON"
 
 
 def cuda_ops(native_functions: str) -> list[str]:
@@ -24,41 +28,50 @@ def cuda_ops(native_functions: str) -> list[str]:
     return sorted(f"aten::{name}" for name in direct | delegated)
 
 
-def describe_own_torch() -> str:
-    import torch
-    import torchgen
+def package_folder(name: str) -> Path:
+    spec = importlib.util.find_spec(name)
+    if spec is None or spec.origin is None:
+        raise ModuleNotFoundError(name)
+    return Path(spec.origin).parent
 
-    release = tuple(int(part) for part in torch.__version__.split(".")[:2])
-    if release < OLDEST:
-        return f'set(TORCH_PROBLEM "memplan needs torch 2.11 or later, not {torch.__version__}")'
+
+def describe_own_torch() -> str:
+    """Reads torch's files, because importing it takes seconds and needs its CUDA libraries."""
+    torch = package_folder("torch")
+    version = runpy.run_path(str(torch / "version.py"))["__version__"]
+    if tuple(int(part) for part in version.split(".")[:2]) < OLDEST:
+        return f'set(TORCH_PROBLEM "memplan needs torch 2.11 or later, not {version}")'
     # A conda build keeps its headers and libraries in the prefix.
-    roots = [Path(torch.__file__).parent, Path(sys.prefix)]
+    roots = [torch, Path(sys.prefix)]
     include = next(root / "include" for root in roots if (root / "include/ATen/ATen.h").exists())
     library = next(root / "lib" for root in roots if (root / "lib/libtorch_cpu.so").exists())
-    functions = Path(torchgen.__file__).parent / "packaged/ATen/native/native_functions.yaml"
+    functions = package_folder("torchgen") / "packaged/ATen/native/native_functions.yaml"
     values = {
-        "TORCH_VERSION": torch.__version__,
+        "TORCH_VERSION": version,
         "TORCH_INCLUDE_DIR": include,
         "TORCH_LIBRARY_DIR": library,
-        "TORCH_CXX11_ABI": int(torch.compiled_with_cxx11_abi()),
         "TORCH_CUDA_OPS": "".join(f'"{name}",\n' for name in cuda_ops(functions.read_text("utf-8"))),
     }
     return "\n".join(f"set({name} [==[{value}]==])" for name, value in values.items())
 
 
-def describe_torch() -> str | None:
-    """Looks past pip's build isolation first: the user's own torch is the one to match."""
+def describe_torch(python: str | None = None) -> str | None:
+    """Describes the torch of `python`, else of $MEMPLAN_TORCH_PYTHON, else of this interpreter."""
+    python = python or os.environ.get(TORCH_PYTHON)
+    # pip's build isolation hides the user's packages with these two variables. The user's torch is
+    # the one to match, so look there before looking among the build's own packages.
     outside = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "PYTHONNOUSERSITE")}
-    active = [Path(os.environ[k], "bin/python") for k in ("VIRTUAL_ENV", "CONDA_PREFIX") if k in os.environ]
-    attempts = [(Path(sys.executable), outside), (Path(sys.executable), dict(os.environ))]
-    for python, environment in attempts + [(path, outside) for path in active if path.exists()]:
-        done = subprocess.run([python, __file__, "--own"], env=environment, capture_output=True, text=True, check=False)
-        if done.returncode == 0:
-            return done.stdout
+    for environment in (outside, dict(os.environ)):
+        command = [python or sys.executable, __file__, "--own"]
+        with contextlib.suppress(OSError, subprocess.CalledProcessError):
+            return subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout
     return None
 
 
 if __name__ == "__main__":
-    missing = f"{sys.executable} has no torch: install it, then run pip install --no-build-isolation ."
+    missing = (
+        f"{os.environ.get(TORCH_PYTHON) or sys.executable} has no torch: install it there, "
+        f"or set {TORCH_PYTHON} to the Python that has it"
+    )
     found = describe_own_torch() if "--own" in sys.argv else describe_torch()
     print(found or f"set(TORCH_PROBLEM [==[{missing}]==])")
