@@ -25,6 +25,9 @@ class Search {
  public:
   // With `exact`, nothing is chosen that changes rounding.
   Search(const Trace& trace, const Survey& survey, const GpuProfile& gpu, bool exact);
+  // Its step refers to its own timeline, so a copy would point into the original.
+  Search(const Search&) = delete;
+  Search& operator=(const Search&) = delete;
 
   // Empty if nothing is found that fits. `effort` is the annealing's moves for each group.
   [[nodiscard]] std::optional<Solution> fastest(Bytes budget, Bytes host_budget,

@@ -81,7 +81,7 @@ void bind_planner(py::module_& module) {
   py::class_<Planner>(module, "Planner")
       .def(py::init<const Trace&, const py::object&, const py::object&, bool>(),
            py::keep_alive<1, 2>())
-      .def("fastest", &Planner::fastest, "budget"_a, "host_budget"_a, "effort"_a = 3000)
+      .def("fastest", &Planner::fastest, "budget"_a, "host_budget"_a, "effort"_a = kDefaultMovesPerGroup)
       .def("leanest", &Planner::leanest)
       .def("untouched", &Planner::untouched)
       .def_property_readonly("leaves_gradients_alone", &Planner::leaves_gradients_alone);

@@ -1,5 +1,6 @@
 """Streams, arrays, pools, a compacting arena and a chunk store, with no torch. See docs/runtime.md."""
 
+from memplan._base.errors import OutOfMemory
 from memplan._native._runtime import (
     Arena,
     BufferManager,
@@ -13,7 +14,6 @@ from memplan._native._runtime import (
     Usage,
     from_dlpack,
 )
-from memplan.errors import OutOfMemory
 
 __all__ = [
     "Arena",

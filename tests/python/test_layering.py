@@ -15,13 +15,16 @@ MAY_USE = {
     "meta_tensor": {"core", "memory", "ops", "ops/probe", "tracer", "LibTorch"},
     "tape": {"core", "ops/probe", "tracer", "LibTorch"},
     "planner": {"core", "memory", "ops"},
+    "planner/single_gpu": {"core", "memory", "ops", "planner"},
+    "planner/parallel": {"core", "memory", "ops", "planner"},
     "runtime": {"core", "memory"},
 }
 
 
 def owner(path):
     top = path.partition("/")[0]
-    return "ops/probe" if path.startswith("ops/probe/") else "LibTorch" if top in ("ATen", "c10", "torch") else top
+    nested = (folder for folder in MAY_USE if "/" in folder and path.startswith(folder + "/"))
+    return next(nested, "LibTorch" if top in ("ATen", "c10", "torch") else top)
 
 
 @pytest.mark.parametrize("folder", MAY_USE)

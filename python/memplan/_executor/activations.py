@@ -14,9 +14,9 @@ from memplan._torch.build_check import check_torch
 from memplan._torch.internals import handles_of, with_handle
 
 check_torch()
-from memplan._native._tracer import Decisions, Saved, Tape  # noqa: E402
+from memplan._native import _tracer  # noqa: E402
 
-__all__ = ["Activations", "Tape", "recording"]
+Tape = _tracer.Tape
 
 
 class _Trip:
@@ -40,7 +40,9 @@ class _Trip:
 
 class Activations:
     def __init__(self, sections: list[Section]) -> None:
-        self._decisions = Decisions({each.module: (set(each.recompute), set(each.offload)) for each in sections})
+        self._decisions = _tracer.Decisions(
+            {each.module: (set(each.recompute), set(each.offload)) for each in sections}
+        )
 
     def tape(self, link: Link, persistent: list[torch.Tensor]) -> Tape:
         return self._decisions.tape(str(link.device), handles_of(persistent), functools.partial(_Trip, link))
@@ -48,7 +50,7 @@ class Activations:
 
 @contextlib.contextmanager
 def recording(tape: Tape, section: str) -> Iterator[None]:
-    with torch.autograd.graph.saved_tensors_hooks(functools.partial(with_handle, tape.pack), Saved.unpack):
+    with torch.autograd.graph.saved_tensors_hooks(functools.partial(with_handle, tape.pack), _tracer.Saved.unpack):
         tape.start(section)
         try:
             yield

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import msgspec
+from msgspec.structs import asdict, replace
 
 from memplan._formats.common import VERDICTS, Verdict
 from memplan._formats.job import ConfigModel, Settings
@@ -56,7 +56,7 @@ def largest(model: ConfigModel, settings: Settings, batch: int | None, length: i
     following = seen[count + 1][1] if count + 1 in seen else None
     notes = [] if following else [f"The search stops at {size:,}" + (", the config's positions." if positions else ".")]
     answer = MaximumReport(
-        **msgspec.structs.asdict(report._data) | {"assumptions": [*notes, *report.assumptions]},
+        **asdict(replace(report._data, assumptions=[*notes, *report.assumptions])),
         maximum=size,
         batch=batch or size,
         seq=length or size,
