@@ -1,7 +1,6 @@
 """memplan's patches nest, and end in any order."""
 
 import functools
-import itertools
 import random
 import sys
 import types
@@ -65,10 +64,11 @@ def test_import_watches_run_around_a_module_s_code(tmp_path, monkeypatch):
     seen = []
     after_import("watched", lambda module: seen.append(("after", hasattr(module, "ran"))))
     before_import("watched", lambda module: seen.append(("before", hasattr(module, "ran"))))
+    before_import("watched", lambda _: after_import("watched", lambda module: seen.append(("late", module.ran))))
     assert not seen
     __import__("watched")
     del sys.modules["watched"]
-    assert seen == [("before", False), ("after", True)]
+    assert sorted(seen) == [("after", True), ("before", False), ("late", True)]
 
 
 class Sines(nn.Linear):
@@ -77,7 +77,8 @@ class Sines(nn.Linear):
         return sines.cos()
 
 
-@pytest.mark.parametrize(("starts", "ends"), itertools.product(itertools.permutations(["plan", "profile"]), repeat=2))
+@pytest.mark.parametrize("starts", [("plan", "profile"), ("profile", "plan")])
+@pytest.mark.parametrize("ends", [("plan", "profile"), ("profile", "plan")])
 def test_a_plan_and_a_profile_overlap_in_any_order(starts, ends):
     model, heard = nn.Sequential(Sines(8, 8)), []
     sections = [{"module": "M.0", "recompute": ["sin#0"], "offload": []}]

@@ -17,6 +17,9 @@ from typing import Any
 Function = Callable[..., Any]
 Undo = Callable[[], None]
 
+# For each watched module whose code is running now: the actions that wait for it to finish.
+_being_imported: dict[str, list[Callable[[Any], None]]] = {}
+
 
 class Chain:
     """The interceptors around one function. Each gets the next as its first argument; the newest is outermost."""
@@ -116,16 +119,24 @@ class _ImportWatch(importlib.abc.MetaPathFinder):
         return spec
 
     def _execute(self, execute: Function, module: ModuleType) -> None:
-        is_ours = module.__name__ == self._name
-        if is_ours and self._acts_first:
-            self._action(module)
-        execute(module)
-        if is_ours and not self._acts_first:
-            self._action(module)
+        # One loader may serve several modules.
+        if module.__name__ != self._name:
+            execute(module)
+            return
+        waiting = _being_imported.setdefault(self._name, [])
+        try:
+            self._action(module) if self._acts_first else waiting.append(self._action)
+            execute(module)
+        finally:
+            _being_imported.pop(self._name, None)
+        while waiting:
+            waiting.pop(0)(module)
 
 
 def _watch_import(name: str, action: Callable[[Any], None], acts_first: bool) -> None:
-    if name in sys.modules:
+    if name in _being_imported and not acts_first:
+        _being_imported[name].append(action)
+    elif name in sys.modules:
         action(sys.modules[name])
     else:
         sys.meta_path.insert(0, _ImportWatch(name, action, acts_first))

@@ -193,8 +193,8 @@ def check_footprint(text: str) -> None: ...
 @type_check_only
 class SectionChoice(TypedDict):
     module: str
-    recompute: list[str]
-    offload: list[str]
+    recompute: set[str]
+    offload: set[str]
     recomputed_bytes: int
     offloaded_bytes: int
     recompute_seconds: float

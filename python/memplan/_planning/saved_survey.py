@@ -41,6 +41,6 @@ def search_again(saved: SavedSurvey) -> _core.Solution:
 
 if __name__ == "__main__":
     try:
-        print(json.dumps(search_again(codec.load(Path(sys.argv[1]), SavedSurvey)), indent=2))
+        print(json.dumps(search_again(codec.load(Path(sys.argv[1]), SavedSurvey)), indent=2, default=sorted))
     except MemplanError as error:
         sys.exit(f"memplan: error: {error}")
