@@ -14,21 +14,45 @@ using Modes = c10::impl::TorchDispatchModeTLS;
 
 constexpr std::array<std::string_view, 8> kNotRepeatable{
     "empty", "new_empty", "resize", "set_", "_cudnn_rnn", "_local_scalar", "lift", "record_stream"};
+constexpr std::array<std::string_view, 8> kMetadataOnly{
+    "_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "is_same_size",
+    "is_set_to",    "is_pinned",    "_has_same_storage_numel", "_assert_tensor_metadata"};
 constexpr std::array kUnsteady{at::Tag::dynamic_output_shape, at::Tag::data_dependent_output,
                                at::Tag::inplace_view};
 constexpr DispatchKeySet kTransforms{DispatchKey::FuncTorchDynamicLayerFrontMode,
                                      DispatchKey::VmapMode, DispatchKey::Functionalize,
                                      DispatchKey::Tracer};
 
-bool is_aten(const c10::OperatorHandle& op) {
-  return op.operator_name().name.starts_with("aten::");
-}
-
 bool is_written(const c10::Argument& argument) {
   return argument.alias_info() != nullptr && argument.alias_info()->isWrite();
 }
 
+bool writes_undeclared(const c10::OperatorHandle& op, Arguments arguments, std::size_t index) {
+  const std::string_view name = name_of(op);
+  const std::vector<c10::Argument>& declared = op.schema().arguments();
+  // By convention, as in c10d::allreduce_.
+  if (!is_aten(op)) return index == 0 && name.ends_with('_') && !op.schema().is_mutable();
+  if (name == "_cudnn_rnn") return declared[index].name() == "dropout_state";
+  if (!declared[index].name().starts_with("running_") ||
+      name.find("batch_norm") == std::string_view::npos ||
+      name.find("backward") != std::string_view::npos || name.ends_with("no_training") ||
+      name.ends_with("no_update") || name.ends_with("functional")) {
+    return false;
+  }
+  const std::optional<int> training = op.schema().argumentIndexWithName("training");
+  return !training || arguments[static_cast<std::size_t>(*training)].toBool();
+}
+
+bool needs_only_metadata(std::string_view name) {
+  return name.ends_with("_like") || name.starts_with("new_") || name.starts_with("sym_") ||
+         std::ranges::find(kMetadataOnly, name) != kMetadataOnly.end();
+}
+
 }  // namespace
+
+bool is_aten(const c10::OperatorHandle& op) {
+  return op.operator_name().name.starts_with("aten::");
+}
 
 std::string_view name_of(const c10::OperatorHandle& op) {
   const std::string_view name = op.operator_name().name;
@@ -70,6 +94,20 @@ bool is_repeatable(const c10::OperatorHandle& op, DispatchKeySet keys, Arguments
          std::ranges::none_of(kNotRepeatable, [&](std::string_view start) {
            return name_of(op).starts_with(start);
          });
+}
+
+Use use_of(const c10::OperatorHandle& op, Arguments arguments, std::size_t index) {
+  const c10::Argument& declared = op.schema().arguments()[index];
+  const std::string_view name = name_of(op);
+  const bool resizes = name == "set_" || name.starts_with("resize");
+  if (is_written(declared)) {
+    if (name == "record_stream") return Use::kNone;
+    return op.hasTag(at::Tag::inplace_view) && !resizes ? Use::kReshape : Use::kWrite;
+  }
+  if (writes_undeclared(op, arguments, index)) return Use::kWrite;
+  if (!is_aten(op)) return Use::kRead;
+  const bool is_viewed = declared.alias_info() != nullptr;
+  return is_viewed || resizes || needs_only_metadata(name) ? Use::kNone : Use::kRead;
 }
 
 std::vector<at::Tensor> tensors_in(Arguments values) {

@@ -16,12 +16,22 @@ inline constexpr c10::DispatchKey kKey = c10::DispatchKey::TESTING_ONLY_GenericM
 
 // "add" for aten::add.Tensor.
 std::string_view name_of(const c10::OperatorHandle& op);
+bool is_aten(const c10::OperatorHandle& op);
 // Whether its kernel only calls ops, which come by in their turn: a composite, or autocast's casts.
 bool calls_other_ops(const c10::OperatorHandle& op, c10::DispatchKeySet keys);
 bool is_view(const c10::OperatorHandle& op);
 // Whether, called as it is now, it would give the same results from the same operands.
 bool is_repeatable(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                    c10::ArrayRef<c10::IValue> arguments);
+
+// What an op does to the tensors in one of its arguments.
+enum class Use : std::uint8_t {
+  kNone,     // it takes a view, or looks only at shapes
+  kRead,     // it reads their elements
+  kReshape,  // it changes their sizes or strides in place, which counts as a new version
+  kWrite,    // it writes to them, whether or not its schema says so
+};
+Use use_of(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments, std::size_t index);
 
 // A Python number arrives as a tensor too, and is none of these.
 inline bool is_operand(const at::Tensor& tensor) {

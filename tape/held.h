@@ -15,9 +15,12 @@ using StorageId = const c10::StorageImpl*;
 // Keeps a storage's id from being used again, but not its memory.
 using StorageGuard = c10::weak_intrusive_ptr<c10::StorageImpl>;
 
-inline StorageId id_of(const at::Tensor& tensor) { return tensor.storage().unsafeGetStorageImpl(); }
+// Null if the tensor has no storage, as a sparse or an undefined one has not.
+inline StorageId id_of(const at::Tensor& tensor) {
+  return tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
+}
 inline StorageGuard guard_of(const at::Tensor& tensor) {
-  return tensor.storage().getWeakStorageImpl();
+  return tensor.unsafeGetTensorImpl()->unsafe_storage().getWeakStorageImpl();
 }
 std::uint32_t version_of(const at::Tensor& tensor);
 c10::Stream current_stream(c10::Device device);

@@ -10,7 +10,6 @@ namespace {
 using c10::DispatchKey;
 using c10::DispatchKeySet;
 
-constexpr DispatchKeySet kBelow(DispatchKeySet::FULL_AFTER, kKey);
 constexpr DispatchKeySet kNotPlain{
     DispatchKey::Python,           DispatchKey::Conjugate,           DispatchKey::Negative,
     DispatchKey::ZeroTensor,       DispatchKey::Functionalize,       DispatchKey::Batched,
@@ -22,16 +21,13 @@ thread_local Tape* current = nullptr;
 }  // namespace
 
 Tape::Tape(c10::Device device, std::unordered_set<StorageId> persistent)
-    : device_(device), persistent_(std::move(persistent)) {
-  [[maybe_unused]] static const auto* const registration =
-      new c10::RegistrationHandleRAII(c10::Dispatcher::singleton().registerFallback(
-          kKey, c10::KernelFunction::makeFromBoxedFunction<&Tape::intercept>(), "memplan"));
-}
+    : device_(device), persistent_(std::move(persistent)) {}
 
 void Tape::start(const std::string& section) {
   begin_section(section);
   outer_ = std::exchange(current, this);
-  c10::impl::tls_set_dispatch_key_included(kKey, true);
+  key_user_.emplace();
+  turn_key_on();
 }
 
 void Tape::next_section(const std::string& section) {
@@ -42,7 +38,8 @@ void Tape::next_section(const std::string& section) {
 
 void Tape::stop() {
   current = outer_;
-  c10::impl::tls_set_dispatch_key_included(kKey, current != nullptr);
+  key_user_.reset();
+  turn_key_off_if_unused();
   forget_section();
   end_section(true);
 }
@@ -88,20 +85,17 @@ void Tape::settle_saves() {
   }
 }
 
-void Tape::intercept(const c10::OperatorHandle& op, DispatchKeySet keys, c10::Stack* stack) {
+bool Tape::take(const c10::OperatorHandle& op, DispatchKeySet keys, c10::Stack* stack) {
   Tape* const tape = current;
-  if (tape == nullptr || tape->is_in_op_ || calls_other_ops(op, keys)) {
-    op.redispatchBoxed(keys & kBelow, stack);
-    return;
-  }
-  const c10::impl::ExcludeDispatchKeyGuard inner_ops_unseen(kKey);
+  if (tape == nullptr || tape->is_in_op_) return false;
   tape->is_in_op_ = true;
   const auto leave = c10::make_scope_exit([tape] {
     tape->is_in_op_ = false;
     tape->unsettled_.clear();
   });
-  tape->follow(op, keys & kBelow, stack);
+  tape->follow(op, keys, stack);
   tape->settle_saves();
+  return true;
 }
 
 void Tape::follow(const c10::OperatorHandle& op, DispatchKeySet keys, c10::Stack* stack) {

@@ -6,6 +6,7 @@
 #include <unordered_set>
 
 #include "tape/dispatch.h"
+#include "tape/fallback.h"
 #include "tape/held.h"
 
 namespace memplan::tape {
@@ -64,6 +65,9 @@ class Tape {
   void stop();
   std::shared_ptr<Saved> pack(const at::Tensor& tensor);
 
+  // For the fallback: runs the op on the calling thread's tape. False if no tape follows it.
+  static bool take(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack);
+
  protected:
   virtual void begin_section(const std::string& name) = 0;
   virtual void end_section(bool is_last) = 0;
@@ -85,7 +89,6 @@ class Tape {
   [[nodiscard]] c10::Device device() const { return device_; }
 
  private:
-  static void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack);
   void follow(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack);
   std::vector<Output> outputs_of(const Call& call, c10::ArrayRef<c10::IValue> results);
   void distrust(c10::ArrayRef<c10::IValue> arguments);
@@ -97,6 +100,7 @@ class Tape {
   std::unordered_set<StorageId> persistent_;
   std::unordered_map<StorageId, std::shared_ptr<Value>> values_;
   std::map<std::string, int, std::less<>> counts_;
+  std::optional<KeyUser> key_user_;
   Tape* outer_ = nullptr;
   bool is_in_op_ = false;
   // Autograd saves an op's results before the op returns, and so before they have their values.

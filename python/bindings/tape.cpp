@@ -1,4 +1,5 @@
 #include "core/errors.h"
+#include "python/bindings/owned.h"
 #include "python/bindings/survey.h"
 #include "python/bindings/tensors.h"
 #include "python/bindings/topics.h"
@@ -29,15 +30,6 @@ py::object to_python(const at::Tensor& tensor) {
   PyObject* const wrapped = THPVariable_Wrap(tensor);
   if (wrapped == nullptr) throw py::error_already_set();
   return py::reinterpret_steal<py::object>(wrapped);
-}
-
-// For owners that autograd destroys, on any thread and at any time.
-std::shared_ptr<py::object> shared(py::object object) {
-  return {new py::object(std::move(object)), [](const py::object* owned) {
-            if (Py_IsInitialized() == 0) return;
-            const py::gil_scoped_acquire gil;
-            delete owned;
-          }};
 }
 
 class PythonTrip final : public Trip {

@@ -10,4 +10,5 @@ PYBIND11_MODULE(_tracer, module) {
   bindings::bind_probe(module);
   bindings::bind_meta_tensor(module);
   bindings::bind_tape(module);
+  bindings::bind_watch(module);
 }
