@@ -103,14 +103,13 @@ class Chunk:
         """Makes the optimizer's entry a copy of `value` on the host."""
         state = member.optimizer.state[member.parameter]
         if self.on_cpu:
-            state[key] = value.to("cpu", copy=True)
+            state[key] = self._link.copy_on_host(value)
             return []
         mirror = self._mirror(member, key, value)
         state[key] = mirror.tensor
         if value.device == self._link.device:
             return [self._link.send(Span.of(value), mirror.host)]
-        if not self._link.is_traced:
-            mirror.tensor.copy_(value)
+        self._link.fill(mirror.tensor, value)
         return []
 
     def update_on_gpu(self, members: list[Member], step: PartialStep) -> list[Transfer]:
@@ -169,12 +168,10 @@ class Chunk:
                 event.synchronize()
             return self._run_on_cpu(members, step, list(map(_on_cpu, members, gradients)), stream)
 
-        return thread.submit(list if self._link.is_traced else work)
+        return thread.submit(work)
 
     def overlap_update(self, members: list[Member], step: PartialStep, thread: Executor) -> None:
         """Starts an update that goes on after step() has returned."""
-        if self._link.is_traced:
-            return
         updates = [_on_cpu(member, member.parameter.grad) for member in members]
         step.copy_settings()
         self._overlapped = thread.submit(self._run_on_cpu, members, step, updates, self._link.current())

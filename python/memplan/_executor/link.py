@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable
+from concurrent.futures import Executor, ThreadPoolExecutor
 
 import numpy as np
 import torch
@@ -64,8 +65,6 @@ class Transfer:
 class Link:
     """For a model on the CPU, the emulated device does the copies, and the calling thread stands for a stream."""
 
-    is_traced = False
-
     def __init__(self, device: torch.device) -> None:
         self.device, self._is_gpu = device, device.type == "cuda"
         self._place = runtime.Device(f"cuda:{device.index}" if device.type == "cuda" else "emulated")
@@ -111,6 +110,18 @@ class Link:
     def wait(self, done: runtime.Event | None) -> None:
         """Makes the current stream wait."""
         Transfer(Span(None, 0, 0), done, self._streams([self.current()])).finish()
+
+    def fill(self, on_host: torch.Tensor, source: torch.Tensor) -> None:
+        """Copies a tensor, from the host or the device, into one on the host. Waits for the copy."""
+        on_host.copy_(source)
+
+    def copy_on_host(self, source: torch.Tensor) -> torch.Tensor:
+        """A copy of a tensor in ordinary host memory."""
+        return source.to("cpu", copy=True)
+
+    def updater(self) -> Executor:
+        """Runs the updates that take place on the CPU, one after the other."""
+        return ThreadPoolExecutor(1, "memplan-updates")
 
     def chunk_store(self, size: int, chunks: int, slots: torch.Tensor) -> runtime.ChunkStore | None:
         return runtime.ChunkStore(size, chunks, self.view(Span.of(slots)))

@@ -7,7 +7,7 @@ import itertools
 import warnings
 import weakref
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any
 
 import torch
@@ -42,7 +42,7 @@ class Updates:
         self._ready: set[Member] = set()
         self._leaving: list[Transfer] = []
         self._leaving_is_large = False
-        self._thread = ThreadPoolExecutor(1, "memplan-updates")
+        self._thread = link.updater()
         self._on_cpu: list[Future[list[Transfer]]] = []
         self._to_overlap: list[tuple[Chunk, list[Member]]] = []
         self._hidden: list[tuple[torch.Tensor, torch.Tensor]] = []

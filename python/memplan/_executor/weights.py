@@ -112,8 +112,7 @@ class Pager:
                 raise BadInput("a chunk of the plan does not hold its parameters")
             with unobserved():
                 paged = Paged.over(Place(home, offset, parameter.nbytes), parameter)
-                if not self.link.is_traced:
-                    paged.on_host().copy_(parameter.on_host() if isinstance(parameter, Paged) else parameter)
+                self.link.fill(paged.on_host(), parameter.on_host() if isinstance(parameter, Paged) else parameter)
                 become(parameter, paged)
             offset += -(-parameter.nbytes // CHUNK_ALIGNMENT) * CHUNK_ALIGNMENT
 

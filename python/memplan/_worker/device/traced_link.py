@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from concurrent.futures import Executor, Future
+from typing import Any
 
 import torch
 
@@ -10,9 +12,14 @@ from memplan._executor.link import Host, Link, Span, Transfer
 from memplan._worker.device.tensors import forget, label
 
 
-class TracedLink(Link):
-    is_traced = True
+class _Idle(Executor):
+    def submit(self, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        done: Future[Any] = Future()
+        done.set_result([])
+        return done
 
+
+class TracedLink(Link):
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
@@ -32,6 +39,12 @@ class TracedLink(Link):
 
     def wait(self, done: object) -> None:
         pass
+
+    def fill(self, on_host: torch.Tensor, source: torch.Tensor) -> None:
+        pass
+
+    def updater(self) -> Executor:
+        return _Idle()
 
     def chunk_store(self, size: int, chunks: int, slots: torch.Tensor) -> None:
         _blur(slots)
