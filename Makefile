@@ -43,13 +43,11 @@ install: .venv/.ready
 	.venv/bin/pip install -q $(PIP_BUILD) .
 
 # A manylinux wheel for one torch, and the sdist, in dist/. For example: make wheels TORCH=2.11.0
-wheels: build/packaging/.ready
+# The tools' environment is made anew each time, because the wheel is built for its Python.
+wheels:
+	$(PYTHON) -m venv --clear build/packaging
+	build/packaging/bin/pip install -q --requirement tools/requirements.txt
 	build/packaging/bin/python tools/make_wheels.py $(if $(TORCH),--torch $(TORCH)) $(WHEELS_OPTIONS)
-
-build/packaging/.ready: tools/requirements.txt
-	$(PYTHON) -m venv build/packaging
-	build/packaging/bin/pip install -q --requirement $<
-	touch $@
 
 build/sanitized/build.ninja: .venv/.buildable
 	.venv/bin/cmake -B build/sanitized -G Ninja -DMEMPLAN_TORCH=OFF -DMEMPLAN_TESTS=ON -DMEMPLAN_SANITIZE=ON
