@@ -66,6 +66,10 @@ struct Survey {
   bool steady_schedule = false;     // one backward pass a step, and no setting changes after it
   bool can_fuse = false;
   bool is_fused = false;
+  // Each of these is cleared if that measure changed what the script can observe.
+  bool may_offload = true;
+  bool may_update_on_cpu = true;
+  bool may_stream_state = true;  // to keep gradients or optimizer state on the host
 };
 
 }  // namespace memplan

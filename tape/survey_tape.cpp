@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "tracer/device_memory.h"
+#include "tracer/identities.h"
 #include "tracer/known_values.h"
 #include "tracer/recorder.h"
 
@@ -33,6 +34,8 @@ struct SurveyTape::Dropped {
   std::size_t value;
   std::int64_t elements;
   at::TensorOptions options;
+  // Shared with the original storage, since autograd would see a later write to that.
+  std::shared_ptr<Contents> contents;
   at::Tensor again{};
 
   [[nodiscard]] SurveyValue& noted(Runs& runs) const { return runs[run].values[value]; }
@@ -43,6 +46,7 @@ struct SurveyTape::Dropped {
       const Unobserved unobserved;
       again = at::empty({elements}, options);
       tracer::forget(again);
+      tracer::block_of(again).contents = contents;
     }
     return again.storage();
   }
@@ -95,7 +99,8 @@ std::shared_ptr<SurveyTape::Dropped> SurveyTape::drop(const at::Tensor& tensor,
     return nullptr;
   return dropped_[identity] = std::make_shared<Dropped>(
              Dropped{value->guard, runs_->size() - 1, static_cast<std::size_t>(value->index),
-                     static_cast<std::int64_t>(bytes / tensor.itemsize()), tensor.options()});
+                     static_cast<std::int64_t>(bytes / tensor.itemsize()), tensor.options(),
+                     tracer::contents_of(tensor)});
 }
 
 Saved SurveyTape::save(const std::shared_ptr<Kept>& kept, const std::string& key) {

@@ -17,6 +17,7 @@ c10::DeviceIndex own_index = 0;
 c10::DeviceIndex node_size = 1;
 thread_local StreamId thread_stream = 0;
 thread_local PrivatePool thread_pool;
+thread_local bool thread_is_off_device = false;
 
 void free_block(void* context) {
   const std::unique_ptr<Block> block(static_cast<Block*>(context));
@@ -116,7 +117,7 @@ c10::DataPtr allocate_device(Allocation allocation) {
     allocation.site = current_site();
     allocation.stream = thread_stream;
     allocation.pool = thread_pool;
-    block->ticket = recorder().allocate(allocation);
+    if (!thread_is_off_device) block->ticket = recorder().allocate(allocation);
     address =
         next_address.fetch_add(static_cast<std::uintptr_t>(round_up(allocation.upper_bytes, 512)));
   }
@@ -151,6 +152,7 @@ void resize_storage(c10::StorageImpl& storage, Bytes bytes) {
   Block& block = block_of(storage);
   block.known = was_empty || (old.known && !old.shadow);
   block.typical = old.typical;
+  block.contents = old.contents;
 }
 
 c10::Allocator* pinned_allocator() { return &PinnedAllocator::instance(); }
@@ -160,6 +162,10 @@ bool is_pinned(const void* pointer) {
 }
 
 PrivatePool exchange_pool(PrivatePool pool) { return std::exchange(thread_pool, pool); }
+
+bool set_off_device(bool off_device) { return std::exchange(thread_is_off_device, off_device); }
+
+bool is_off_device() { return thread_is_off_device; }
 
 StreamId current_stream() { return thread_stream; }
 

@@ -4,6 +4,9 @@
 #include <c10/core/Allocator.h>
 #include <c10/core/Storage.h>
 
+#include <memory>
+
+#include "core/contents.h"
 #include "tracer/recorder.h"
 
 namespace memplan::tracer {
@@ -23,6 +26,8 @@ struct Block {
   c10::Storage shadow;
   // Stands in for every element of contents that are not known.
   double typical = 0;
+  // Where its bytes came from, if identities are kept.
+  std::shared_ptr<Contents> contents;
 };
 
 c10::Allocator* device_allocator();
@@ -48,6 +53,11 @@ bool is_pinned(const void* pointer);
 
 // Sets the pool in which this thread allocates, and returns the last one.
 PrivatePool exchange_pool(PrivatePool pool);
+
+// While this is set, the calling thread's allocations and ops are left out of the trace. Such
+// tensors stand for a plan's memory on the host. Returns the last setting.
+bool set_off_device(bool off_device);
+bool is_off_device();
 
 StreamId current_stream();
 void set_current_stream(StreamId stream);

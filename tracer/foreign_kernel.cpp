@@ -2,6 +2,7 @@
 
 #include "tracer/attribution.h"
 #include "tracer/device_memory.h"
+#include "tracer/identities.h"
 #include "tracer/known_values.h"
 #include "tracer/session.h"
 
@@ -30,6 +31,7 @@ void record_kernel(const ForeignKernel& kernel) {
   }
   // A kernel's local tensors are destroyed in the opposite order to that in which they were made.
   while (!workspace.empty()) workspace.pop_back();
+  identify_kernel(kernel.name, kernel.reads, kernel.writes);
   for (const at::Tensor& tensor : kernel.writes) forget(tensor);
 }
 

@@ -10,6 +10,7 @@
 #include "tracer/attribution.h"
 #include "tracer/blas_workspaces.h"
 #include "tracer/device_memory.h"
+#include "tracer/identities.h"
 #include "tracer/known_values.h"
 #include "tracer/session.h"
 #include "tracer/stand_ins.h"
@@ -49,6 +50,8 @@ Storages run_steps(const Script& script) {
   c10::DataPtr blas;
   c10::DataPtr blas_lt;
   for (const Step& step : script.footprint.steps) {
+    if (is_off_device() && step.kind != StepKind::kAllocate && step.kind != StepKind::kFree)
+      continue;
     if (step.kind != StepKind::kBlasLt) {
       blas_lt.clear();
       blas.clear();
@@ -188,14 +191,18 @@ std::shared_ptr<TracedOp::Memo> TracedOp::memo_for(Arguments arguments) {
 }
 
 c10::Stack TracedOp::run(Memo& memo, Arguments arguments) {
-  const Script& script = memo.first && !memo.has_run.exchange(true) ? *memo.first : memo.steady;
+  const bool is_first = memo.first && !is_off_device() && !memo.has_run.exchange(true);
+  const Script& script = is_first ? *memo.first : memo.steady;
   c10::SmallVector<Recorder::Ticket, 8> operands;
   for (const c10::IValue& argument : arguments) {
     for_each_torch_tensor(argument, [&](const at::Tensor& tensor) {
       if (const Block* block = find_block(tensor)) operands.push_back(block->ticket);
     });
   }
-  recorder().add_op(current_site(), memo.provenance, memo.time, {operands.data(), operands.size()});
+  if (!is_off_device()) {
+    recorder().add_op(current_site(), memo.provenance, memo.time,
+                      {operands.data(), operands.size()});
+  }
   Storages storages = run_steps(script);
   const std::function<at::Tensor(const TensorSpec&)> make_tensor = [&](const TensorSpec& spec) {
     return make_result(spec, arguments, storages);
@@ -209,6 +216,7 @@ c10::Stack TracedOp::run(Memo& memo, Arguments arguments) {
     if (storages[i] && script.blocks[i].category == Category::kWorkspace)
       keep_for_good(storages[i]);
   }
+  identify_op(traits(), arguments, results);
   return results;
 }
 

@@ -8,6 +8,7 @@
 #include "tracer/device_memory.h"
 #include "tracer/guesses.h"
 #include "tracer/hollow_host.h"
+#include "tracer/identities.h"
 #include "tracer/install.h"
 #include "tracer/known_values.h"
 #include "tracer/session.h"
@@ -41,7 +42,7 @@ c10::Stack run_generically(TracedOp& op, Arguments arguments) {
 
 void wait_for_device(TracedOp& op) {
   enter_op(op.traits().text);
-  recorder().mark(EventKind::kSynchronize);
+  if (!is_off_device()) recorder().mark(EventKind::kSynchronize);
 }
 
 c10::Stack copy(TracedOp& op, Arguments arguments) {
@@ -50,7 +51,7 @@ c10::Stack copy(TracedOp& op, Arguments arguments) {
   TORCH_CHECK(at::is_expandable_to(from.sizes(), to.sizes()), "cannot copy a tensor of size ",
               from.sizes(), " into one of size ", to.sizes());
   c10::Stack results = op.allocate(arguments);
-  if (to.is_cuda() != from.is_cuda() && !arguments[2].toBool())
+  if (to.is_cuda() != from.is_cuda() && !arguments[2].toBool() && !is_off_device())
     recorder().mark(EventKind::kSynchronize);
 
   const Unobserved unobserved;
@@ -74,6 +75,7 @@ c10::Stack copy(TracedOp& op, Arguments arguments) {
 c10::Stack item(TracedOp& op, Arguments arguments) {
   wait_for_device(op);
   const at::Tensor& tensor = arguments[0].toTensor();
+  note_read(tensor);
   const Unobserved unobserved;
   if (is_known(tensor)) return {values_of(tensor).item()};
   return {host_zeros(tensor.scalar_type(), {}, {}).fill_(guess_for_host(tensor)).item()};

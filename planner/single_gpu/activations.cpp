@@ -195,6 +195,7 @@ void add_run(const Context& context, SectionOption& option) {
 // The sets of values that are worth offloading beside this recomputation. For each amount to try,
 // from nothing to everything, it takes the largest values that fit in that amount.
 std::set<Keys> offloads_for(const Context& context, const Keys& recompute) {
+  if (!context.step.survey.may_offload) return {Keys{}};
   double unused = 0;
   const std::vector<Need> needs = needs_of(context, recompute, unused);
   std::multimap<Bytes, std::string, std::greater<>> held;

@@ -83,6 +83,6 @@ def plan(
     of "keep", "recompute" or "offload" by block, there is no search: they are checked and predicted.
     """
     settings = parse_settings(gpu, budget, allocator, steps, routing)
-    tracer = tracer_for(model, optimizer, step, settings)
+    tracer = dataclasses.replace(tracer_for(model, optimizer, step, settings), observes=True)
     limits = Limits.parse(settings, host_budget, exact, micro_batches)
     return Plan(codec.to_json(make_plan(_trace_aloud(tracer), tracer, StepProgram(), limits, choices)[0]))

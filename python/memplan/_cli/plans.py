@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import sys
 from pathlib import Path
@@ -105,14 +106,15 @@ def plan(
             lora=lora,
             remote_code=remote_code,
         )
-        tracer = tracer_for(model, settings)
+        tracer = dataclasses.replace(tracer_for(model, settings), observes=True)
         program = ConfigProgram(model, parse_count(batch, "--batch"), parse_count(seq, "--seq"))
         plain = tracer.trace(program)
     elif any((batch, seq, dtype, mixed_precision, attention, lora, optimizer != "adamw", accumulation != 1)):
         raise BadInput("--batch, --dtype and the like are for a config: a script's own arguments go after its name")
     else:
-        plain = trace_script(Path(script), arguments or [], settings, options.tell)
-        tracer, program = WarmTracer(settings, plain.findings.libraries), ScriptProgram([script, *(arguments or [])])
+        plain = trace_script(Path(script), arguments or [], settings, options.tell, observes=True)
+        tracer = WarmTracer(settings, plain.findings.libraries, observes=True)
+        program = ScriptProgram([script, *(arguments or [])])
     try:
         found, traced = make_plan(plain, tracer, program, limits)
     except DoesNotFit as refusal:

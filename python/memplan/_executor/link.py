@@ -28,15 +28,15 @@ class Span:
 
 
 class Host:
-    """Bytes on the host."""
+    """Bytes on the host. Under the tracer, a virtual tensor stands for them."""
 
-    def __init__(self, array: runtime.DeviceView | None, size: int) -> None:
+    def __init__(self, array: runtime.DeviceView | torch.Tensor, size: int) -> None:
         self.array, self.size = array, size
 
     def tensor(self) -> torch.Tensor:
         """Waits for the copies that touch it."""
-        if self.array is None:
-            return torch.empty(self.size, dtype=torch.uint8, device="cpu")
+        if isinstance(self.array, torch.Tensor):
+            return self.array
         return torch.from_numpy(np.from_dlpack(self.array))
 
 
@@ -123,7 +123,7 @@ class Link:
         """Runs the updates that take place on the CPU, one after the other."""
         return ThreadPoolExecutor(1, "memplan-updates")
 
-    def chunk_store(self, size: int, chunks: int, slots: torch.Tensor) -> runtime.ChunkStore | None:
+    def chunk_store(self, size: int, chunks: int, slots: torch.Tensor) -> runtime.ChunkStore:
         return runtime.ChunkStore(size, chunks, self.view(Span.of(slots)))
 
     def synchronize(self) -> None:

@@ -9,6 +9,7 @@ from msgspec import Struct
 from memplan._formats.codec import JsonObject
 from memplan._formats.gpu_profile import GpuProfile
 from memplan._formats.layouts import Anatomy, HalfDtype, LayoutData, ParallelSurvey
+from memplan._formats.observations import Observations
 from memplan._formats.plan import PlanData
 from memplan._formats.survey import Survey, SurveyRequest
 
@@ -113,6 +114,7 @@ class TraceJob(Struct, frozen=True, kw_only=True):
     survey: SurveyRequest | None = None
     plan: PlanData | None = None
     rank: Rank | None = None
+    observes: bool = False  # notes what the proof of a plan compares
     quiet: bool = False  # hides the program's output
     subject: str = "the script"  # what errors call the program
     caller: Caller | None = None  # for the warm worker
@@ -125,6 +127,7 @@ class TraceFindings(Struct, frozen=True, kw_only=True):
     libraries: list[str]  # the installed modules that were imported
     survey: Survey | None
     parallel_survey: ParallelSurvey | None
+    observations: Observations | None
 
 
 class VerificationJob(Struct, frozen=True, kw_only=True):

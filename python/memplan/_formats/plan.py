@@ -102,6 +102,13 @@ class MeasureSummary(Struct, frozen=True):
     seconds: Seconds
 
 
+class Proof(Struct, frozen=True, kw_only=True):
+    """How many of the values that the script can observe were shown to stay the same, and how many could not be."""
+
+    values: Size
+    unproved: Size
+
+
 class PlanData(Document, frozen=True, kw_only=True):
     """What `memplan plan` writes."""
 
@@ -124,6 +131,7 @@ class PlanData(Document, frozen=True, kw_only=True):
     micro_batches: list[Rows]
     sections: list[Section] = field(name="segments")
     state: StatePlacement | None
+    proof: Proof | None = None
 
     def __post_init__(self) -> None:
         _core.check_allocator(ascii(self.allocator)[1:-1])

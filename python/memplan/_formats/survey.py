@@ -76,6 +76,9 @@ class Survey(Struct, frozen=True, kw_only=True):
     steady_schedule: bool
     can_fuse: bool = False
     is_fused: bool = False
+    may_offload: bool = True
+    may_update_on_cpu: bool = True
+    may_stream_state: bool = True
     # The search does not read the rest.
     models: list[PlannedModel] = []
     inputs: Inputs = {}

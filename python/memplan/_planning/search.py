@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
 from memplan._base.allocator_settings import EXPANDABLE
-from memplan._base.errors import DoesNotFit
+from memplan._base.errors import DoesNotFit, ScriptFailed, Unsupported
 from memplan._base.sizes import format_size
 from memplan._formats.job import Program
 from memplan._formats.plan import FALLBACKS, MeasureSummary, Outcome, PlanData, PlannedOutcome
 from memplan._formats.survey import Survey, SurveyRequest
 from memplan._native import _core
+from memplan._planning.differences import check_same_work
 from memplan._planning.finalists import Confirmed, Finalist, SurveySearch
 from memplan._planning.limits import Limits
+from memplan._planning.measures import Measure
+from memplan._planning.proof import Prover, RuledOut, first_line
 from memplan._planning.solutions import sections_for
 from memplan._planning.summaries import summaries_of
 from memplan._planning.validator import check_against_survey
@@ -34,12 +38,15 @@ _MOST_LOGIT_BYTES = 1 << 30
 # While the chunked loss costs more than this share of a step, the next share is tried.
 _COSTLY_LOSS = 0.05
 
+_Result = TypeVar("_Result")
+
 
 @dataclasses.dataclass(frozen=True)
 class _Surveyed:
     request: SurveyRequest
     trace: _core.Trace
     survey: Survey
+    prover: Prover  # of the plans that are made from it
 
 
 class _Planning:
@@ -50,24 +57,38 @@ class _Planning:
         self._plain_seconds = _core.seconds_per_step(plain.trace, self._gpu)
         own = plain.allocator if EXPANDABLE in plain.allocator else EXPANDABLE
         self._allocator = own if self._settings.allocator is None else self._settings.allocator
+        self._plain_prover = Prover(plain, self._trace, self._trace)
+        self._ruled_out: dict[Measure, str] = {}  # with the reason
 
-    def _trace_under(self, plan: PlanData) -> Traced:
-        return self._tracer.trace(self._program, plan=plan)
+    def _trace(self, plan: PlanData | None = None, survey: SurveyRequest | None = None) -> Traced:
+        traced = self._tracer.trace(self._program, plan=plan, survey=survey)
+        check_same_work(self._plain, traced)
+        return traced
 
     def _plain_peaks(self, allocator: str) -> _core.Peaks:
         return _core.replay(self._plain.trace, without_limit(allocator))
 
     def _survey(self, request: SurveyRequest) -> _Surveyed:
-        traced = self._tracer.trace(self._program, survey=request)
+        try:
+            traced = self._trace(survey=request)
+        except (Unsupported, ScriptFailed) as error:
+            if not request.logit_bytes:
+                raise
+            surveyed = self._survey(replace(request, logit_bytes=0))
+            self._notes.append(f"Chunking the loss is ruled out: {first_line(error)}.")
+            return surveyed
         survey = traced.findings.survey
         assert survey is not None
-        if not survey.whole_logits:
-            return _Surveyed(request, traced.trace, survey)
-        self._notes.append(
-            f"The script reads the logits of {' and '.join(survey.whole_logits)} other than by cross_entropy, so they "
-            "are computed whole."
-        )
-        return self._survey(replace(request, whole_logits=[*request.whole_logits, *survey.whole_logits]))
+        if survey.whole_logits:
+            self._notes.append(
+                f"The script reads the logits of {' and '.join(survey.whole_logits)} other than by cross_entropy, so "
+                "they are computed whole."
+            )
+            return self._survey(replace(request, whole_logits=[*request.whole_logits, *survey.whole_logits]))
+        prover = self._plain_prover
+        if survey.chunked_losses or request.fallbacks:
+            prover = Prover(traced, lambda: self._trace(survey=request), self._trace)
+        return _Surveyed(request, traced.trace, survey, prover)
 
     def _blank(self, surveyed: _Surveyed, allocator: str) -> PlanData:
         """The plan that the survey ran under."""
@@ -84,9 +105,24 @@ class _Planning:
             **fallbacks,
         )
 
-    def _search(self, surveyed: _Surveyed) -> SurveySearch:
+    def _searching(self, surveyed: _Surveyed, use: Callable[[SurveySearch], _Result]) -> _Result:
+        """Calls `use` again, with a search that has one measure fewer, each time a plan fails its proof."""
         blank = self._blank(surveyed, self._allocator)
-        return SurveySearch(surveyed.trace, surveyed.survey, blank, self._gpu, self._limits)
+        while True:
+            survey = functools.reduce(lambda survey, each: each.forbid_in(survey), self._ruled_out, surveyed.survey)
+            try:
+                return use(SurveySearch(surveyed.trace, survey, blank, self._gpu, self._limits))
+            except RuledOut as failure:
+                if failure.measure in self._ruled_out:
+                    raise Unsupported(str(failure)) from None
+                self._ruled_out[failure.measure] = str(failure)
+
+    def _confirm(self, surveyed: _Surveyed) -> Confirmed | None:
+        return self._searching(surveyed, lambda search: search.confirm(surveyed.prover.trace_proved))
+
+    def _with_proof(self, plan: PlanData, prover: Prover) -> PlanData:
+        notes = [*plan.assumptions, *self._ruled_out.values(), *prover.assumptions()]
+        return replace(plan, proof=prover.proof(), assumptions=notes)
 
     def _with_figures(self, best: Finalist, seconds: float, host_bytes: int = 0) -> PlanData:
         """Adds the figures that every plan reports, and what changing the allocator's settings saves."""
@@ -143,23 +179,26 @@ class _Planning:
             self._notes.append(
                 "The optimizer is not one that can be stepped in parts, so the model's state stays on the GPU."
             )
-        while not (best := (search := self._search(surveyed)).confirm(self._trace_under)):
+        while not (best := self._confirm(surveyed)):
             if not (request := self._next_fallback(surveyed.request)):
-                raise self._floor(search.leanest())
+                raise self._floor(surveyed)
             surveyed = self._survey(request)
-        best = self._with_larger_loss_tiles(best, surveyed.request, more)
-        return self._finish(best), best.finalist.traced
+        best, surveyed = self._with_larger_loss_tiles(best, surveyed, more)
+        return self._with_proof(self._finish(best), surveyed.prover), best.finalist.traced
 
-    def _with_larger_loss_tiles(self, best: Confirmed, request: SurveyRequest, rooms: list[int]) -> Confirmed:
+    def _with_larger_loss_tiles(
+        self, best: Confirmed, surveyed: _Surveyed, rooms: list[int]
+    ) -> tuple[Confirmed, _Surveyed]:
         """A small tile's kernels take longer to launch than to run, so larger tiles may give a faster plan."""
         for room in rooms if best.finalist.plan.chunked_losses else ():
             if best.search.untouched()["seconds"] - self._plain_seconds < _COSTLY_LOSS * best.solution["seconds"]:
                 break
-            other = self._search(self._survey(replace(request, logit_bytes=room))).confirm(self._trace_under)
+            larger = self._survey(replace(surveyed.request, logit_bytes=room))
+            other = self._confirm(larger)
             if not (other and other.finalist.is_calm and other.solution["seconds"] < best.solution["seconds"]):
                 break
-            best = other
-        return best
+            best, surveyed = other, larger
+        return best, surveyed
 
     def _next_fallback(self, request: SurveyRequest) -> SurveyRequest | None:
         """The request with the latest fallback tightened, or with the next one added. None if none is left."""
@@ -178,20 +217,28 @@ class _Planning:
         surveyed = self._survey(SurveyRequest())
         plan = replace(self._blank(surveyed, self._allocator), sections=sections_for(choices, surveyed.survey))
         check_against_survey(plan, surveyed.survey, leaves_gradients_alone=False)
-        chosen = Finalist.judge(plan, self._trace_under(plan), self._gpu)
+        try:
+            chosen = Finalist.judge(plan, surveyed.prover.trace_proved(plan), self._gpu)
+        except RuledOut as failure:
+            raise Unsupported(f'{failure} Choose "keep" for that block') from None
         if not chosen.fits:
             needed = format_size(chosen.needed + _PAGE)
             raise DoesNotFit(f"These choices need {needed}, and the limit is {format_size(self._limits.device)}.")
         self._notes.append("The step time leaves out any wait for offloaded activations.")
         seconds = _core.seconds_per_step(chosen.traced.trace, self._gpu)
-        plan = self._with_figures(chosen, seconds)
+        plan = self._with_proof(self._with_figures(chosen, seconds), surveyed.prover)
         saving = self._plain_peaks(self._allocator)["reserved"] - chosen.unlimited
         summary = MeasureSummary(f"the choices given for {len(choices)} blocks", saving, seconds - self._plain_seconds)
         return replace(plan, measures=[*plan.measures, summary]), chosen.traced
 
-    def _floor(self, leanest: PlanData) -> DoesNotFit:
+    def _floor(self, surveyed: _Surveyed) -> DoesNotFit:
         """The error for when nothing fits. It says what the leanest plan needs, and what takes that."""
-        finalist = Finalist.judge(leanest, self._trace_under(leanest), self._gpu)
+
+        def judge_leanest(search: SurveySearch) -> Finalist:
+            leanest = search.leanest()
+            return Finalist.judge(leanest, surveyed.prover.trace_proved(leanest), self._gpu)
+
+        finalist = self._searching(surveyed, judge_leanest)
         site = finalist.traced.trace.site(finalist.predicted["peak"]["site"])
         parts = sorted(finalist.predicted["categories"].items(), key=lambda item: -item[1])
         held = ", ".join(f"{format_size(size)} of {name.replace('_', ' ')}" for name, size in parts[:3] if size)
@@ -201,6 +248,7 @@ class _Planning:
             f"No plan fits {format_size(self._limits.device)}. The leanest needs {format_size(floor)} ({floor} bytes). "
             f"At its peak ({where}) it holds {held}. Lower the batch size or sequence length"
             + ("." if self._limits.host_budget is None else ", or raise --host-budget.")
+            + "".join(f" {reason}" for reason in self._ruled_out.values())
         )
 
 

@@ -21,6 +21,8 @@ def _summary(plan: PlanData) -> Iterator[str]:
     yield f"With no plan or limit it would reserve {reserved}, at {seconds:.3f} s a step."
     if predicted.host_bytes:
         yield f"The host holds {format_size(predicted.host_bytes)}."
+    if plan.proof and plan.proof.values:
+        yield f"Proved on the traced steps: {plan.proof.values:,} values that the script can observe stay the same."
     yield from ("", f"{'saves':>13}{'costs':>11}  measure")
     for measure in plan.measures:
         yield f"{format_size(max(0, measure.saves)):>13}{measure.seconds * 1000:8.0f} ms  {measure.what}"

@@ -23,10 +23,11 @@ def trace_script(
     settings: Settings,
     tell: Callable[[str], None],
     plan: PlanData | None = None,
+    observes: bool = False,
 ) -> Traced:
     """`tell` is given a line of progress now and then."""
     check_script(script)
-    job = TraceJob(settings=settings, program=ScriptProgram([str(script), *arguments]), plan=plan)
+    job = TraceJob(settings=settings, program=ScriptProgram([str(script), *arguments]), plan=plan, observes=observes)
     with (
         JobFolder.create(job) as folder,
         Child(Role.TRACER, str(folder.path), environment=TRACER_ENVIRONMENT) as worker,

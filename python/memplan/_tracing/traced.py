@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 import signal
 
 from memplan._base.errors import ScriptFailed
@@ -17,8 +18,13 @@ from memplan._reports.prediction import build_report
 from memplan._reports.report import Report
 
 # Hiding the GPUs makes a machine that has one trace as any other does. Newer torch releases put Triton kernels in
-# place of a few ATen ones, and those would replace the tracer's.
-TRACER_ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", "TORCH_DISABLE_NATIVE_JIT": "1"}
+# place of a few ATen ones, and those would replace the tracer's. With one hash seed, every run goes
+# through a set of names in the same order.
+TRACER_ENVIRONMENT = {
+    "CUDA_VISIBLE_DEVICES": "",
+    "TORCH_DISABLE_NATIVE_JIT": "1",
+    "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "0"),
+}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -64,6 +64,7 @@ class WarmTracer:
     subject: str = "the script"  # what errors call the program
     assumptions: Sequence[str] = ()  # added to each trace's
     quiet: bool = True
+    observes: bool = False  # for the proof of a plan
 
     def trace(
         self,
@@ -80,6 +81,7 @@ class WarmTracer:
             survey=survey,
             plan=plan,
             rank=rank,
+            observes=self.observes,
             quiet=self.quiet,
             subject=self.subject,
             caller=Caller(folder=os.getcwd(), environment=environment, path=self.path, modules=list(self.modules)),

@@ -36,6 +36,7 @@ from memplan._worker.peers import Peers
 if TYPE_CHECKING:
     from memplan._executor.executor import Executor
     from memplan._worker.programs.survey import Surveyor
+    from memplan._worker.proof.observer import Observer
 
 _NEEDS_DRIVER = ("CUDA driver", "NVIDIA driver", "No CUDA GPUs", "no CUDA-capable", "active drivers", "libcuda")
 
@@ -77,6 +78,8 @@ class Session:
         self._measured: dict[str, Measurement] = {}
         self._has_device = False
         self._surveyor: Surveyor | None = None
+        self._observer: Observer | None = None
+        self._was_stopped = False
         self.executor: Executor | None = None
         self.parallel_survey: ParallelSurvey | None = None
 
@@ -141,6 +144,10 @@ class Session:
         self._collectives = process_groups.install(self._peers)
         if self.job.rank:
             process_groups.become_rank(self.job.rank)
+        if self.job.observes:
+            from memplan._worker.proof.observer import Observer
+
+            self._observer = Observer()
         self._prepare_executor()
 
     def _prepare_executor(self) -> None:
@@ -184,6 +191,7 @@ class Session:
         os.write(self._progress, b".")
 
     def _stop_early(self) -> NoReturn:
+        self._was_stopped = True
         # A config's loop has no end, so stopping it cuts nothing short.
         if isinstance(self.job.program, ConfigProgram):
             self.finish()
@@ -217,6 +225,7 @@ class Session:
                 libraries=_installed_modules(),
                 survey=self._surveyor.result() if self._surveyor else None,
                 parallel_survey=self.parallel_survey,
+                observations=self._observer.result(not self._was_stopped) if self._observer else None,
             )
             self.folder.findings.write_bytes(encode_message(findings))
             # The trace takes its name only once it is whole.

@@ -15,6 +15,7 @@ from memplan._native import _tracer
 from memplan._torch.parcel import Parcel, StorageSpec, unpack
 from memplan._worker.device.tensors import blank_storage, zero_pages
 from memplan._worker.programs.relocation import Relocation
+from memplan._worker.proof.observer import name_initial_values
 from memplan._worker.session import Session
 
 
@@ -68,6 +69,8 @@ def run(session: Session, _: StepProgram) -> None:
     if loader and parcel.home.type != "cuda":
         loader.move(parcel.model, torch.device("cuda"))
     session.training.adopt(parcel.model)
+    if session.job.observes:
+        name_initial_values(parcel.model)
     step = _bound_step(parcel)
     if executor:
         if parcel.optimizer:
