@@ -28,13 +28,13 @@ bool is_written(const c10::Argument& argument) {
 }
 
 bool writes_undeclared(const c10::OperatorHandle& op, Arguments arguments, std::size_t index) {
+  // Such ops go by the naming convention alone, as c10d::allreduce_ does.
+  if (!is_aten(op)) return index == 0 && name_of(op).ends_with('_') && !op.schema().is_mutable();
+  const std::string_view argument = op.schema().arguments()[index].name();
+  if (!argument.starts_with("running_") && argument != "dropout_state") return false;
   const std::string_view name = name_of(op);
-  const std::vector<c10::Argument>& declared = op.schema().arguments();
-  // By convention, as in c10d::allreduce_.
-  if (!is_aten(op)) return index == 0 && name.ends_with('_') && !op.schema().is_mutable();
-  if (name == "_cudnn_rnn") return declared[index].name() == "dropout_state";
-  if (!declared[index].name().starts_with("running_") ||
-      name.find("batch_norm") == std::string_view::npos ||
+  if (name == "_cudnn_rnn") return true;
+  if (name.find("batch_norm") == std::string_view::npos ||
       name.find("backward") != std::string_view::npos || name.ends_with("no_training") ||
       name.ends_with("no_update") || name.ends_with("functional")) {
     return false;
@@ -60,9 +60,9 @@ std::string_view name_of(const c10::OperatorHandle& op) {
 }
 
 bool calls_other_ops(const c10::OperatorHandle& op, DispatchKeySet keys) {
-  // Another library's composite may also write through pointers.
+  // Another library's composite may do more than call ops, such as write through a pointer.
   if (!is_aten(op)) return false;
-  // The set has autocast's key only if the op has a kernel there.
+  // The dispatcher has already removed autocast's key for ops that autocast ignores.
   if (keys.has_any(c10::autocast_dispatch_keyset)) return true;
   const DispatchKey backend =
       (keys & DispatchKeySet(DispatchKeySet::FULL_AFTER, DispatchKey::BackendSelect))
@@ -79,8 +79,8 @@ bool is_view(const c10::OperatorHandle& op) {
 }
 
 bool is_repeatable(const c10::OperatorHandle& op, DispatchKeySet keys, Arguments arguments) {
-  // With gradients off, this may be a custom Function, whose own kernels write unseen. A mode or a
-  // transform may change what the op does.
+  // With gradients off, this may be inside a custom Function, whose own kernels can overwrite the
+  // result without the dispatcher. A mode or a transform may change what the op does.
   if (!is_aten(op) || !c10::GradMode::is_enabled() || Modes::stack_len() > 0 ||
       keys.has_any(kTransforms)) {
     return false;
@@ -97,17 +97,18 @@ bool is_repeatable(const c10::OperatorHandle& op, DispatchKeySet keys, Arguments
 }
 
 Use use_of(const c10::OperatorHandle& op, Arguments arguments, std::size_t index) {
-  const c10::Argument& declared = op.schema().arguments()[index];
   const std::string_view name = name_of(op);
-  const bool resizes = name == "set_" || name.starts_with("resize");
-  if (is_written(declared)) {
-    if (name == "record_stream") return Use::kNone;
-    return op.hasTag(at::Tag::inplace_view) && !resizes ? Use::kReshape : Use::kWrite;
-  }
-  if (writes_undeclared(op, arguments, index)) return Use::kWrite;
+  const bool resizes = is_aten(op) && (name == "set_" || name.starts_with("resize"));
+  if (changes(op, arguments, index))
+    return op.hasTag(at::Tag::inplace_view) && !resizes ? Use::kNone : Use::kWrite;
   if (!is_aten(op)) return Use::kRead;
-  const bool is_viewed = declared.alias_info() != nullptr;
+  const bool is_viewed = op.schema().arguments()[index].alias_info() != nullptr;
   return is_viewed || resizes || needs_only_metadata(name) ? Use::kNone : Use::kRead;
+}
+
+bool changes(const c10::OperatorHandle& op, Arguments arguments, std::size_t index) {
+  return is_written(op.schema().arguments()[index]) ? name_of(op) != "record_stream"
+                                                    : writes_undeclared(op, arguments, index);
 }
 
 std::vector<at::Tensor> tensors_in(Arguments values) {

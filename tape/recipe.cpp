@@ -25,7 +25,7 @@ const at::Tensor& placeholder() {
   return *instance;
 }
 
-// With `next()` in the place of each operand.
+// A copy of the argument, with `next()` in the place of each operand.
 template <class Next>
 c10::IValue replaced(const c10::IValue& value, const Next& next) {
   if (value.isTensor()) return is_operand(value.toTensor()) ? c10::IValue(next()) : value;
@@ -47,10 +47,27 @@ void set_random_state(c10::Device device, const at::Tensor& state) {
   generator.set_state(state);
 }
 
+// The precision of float32 products and, for a convolution, whether it uses the vendor's library.
+std::array<int, 2> settings_for(const c10::OperatorHandle& op, c10::Device device) {
+  const std::string_view name = name_of(op);
+  const bool is_convolution = name.ends_with("convolution");
+  if (!is_convolution && !name.ends_with("mm") && !name.ends_with("mm_")) return {};
+  const at::Context& context = at::globalContext();
+  const at::Float32Precision precision = context.float32Precision(
+      device.is_cuda() ? at::Float32Backend::CUDA : at::Float32Backend::MKLDNN,
+      is_convolution ? at::Float32Op::CONV : at::Float32Op::MATMUL);
+  const bool is_reduced =
+      precision == at::Float32Precision::TF32 || precision == at::Float32Precision::BF16;
+  const bool has_library =
+      device.is_cuda() ? context.userEnabledCuDNN() : context.userEnabledMkldnn();
+  return {is_reduced ? static_cast<int>(precision) : -1,
+          static_cast<int>(is_convolution && has_library)};
+}
+
 }  // namespace
 
-at::Tensor View::get() const {
-  // Not by recursion: a chain may be longer than the stack.
+c10::Storage View::storage() const {
+  // A loop, because a long chain of recipes would overflow the stack in a recursion.
   for (std::vector pending{value}; !pending.empty();) {
     const std::shared_ptr<Recipe> recipe = pending.back()->recipe;
     if (!recipe) {
@@ -61,14 +78,24 @@ at::Tensor View::get() const {
     recipe->add_missing(pending);
     if (pending.size() == before) recipe->run();
   }
-  return geometry.over(value->held->storage());
+  return value->held->storage(value->key);
+}
+
+std::shared_ptr<Recipe> Recipe::of(const Call& call, std::vector<StandIn> inputs,
+                                   c10::Device device) {
+  auto recipe = std::make_shared<Recipe>(call, std::move(inputs), device);
+  for (const StandIn& input : recipe->inputs_) {
+    if (const View* view = std::get_if<View>(&input)) view->value->add_reader(recipe);
+  }
+  return recipe;
 }
 
 Recipe::Recipe(const Call& call, std::vector<StandIn> inputs, c10::Device device)
     : op_(call.op),
       device_(device),
       overwrites_(call.target != nullptr),
-      inputs_(std::move(inputs)) {
+      inputs_(std::move(inputs)),
+      settings_(settings_for(op_, device)) {
   for (const c10::IValue& argument : call.arguments)
     arguments_.push_back(replaced(argument, placeholder));
   if (op_.hasTag(at::Tag::nondeterministic_seeded)) random_state_ = random_state_of(device);
@@ -76,7 +103,8 @@ Recipe::Recipe(const Call& call, std::vector<StandIn> inputs, c10::Device device
     autocast_ = at::autocast::get_autocast_dtype(device.type());
 }
 
-// Not by recursion either.
+// Destroying a long chain of recipes recursively would overflow the stack. So the outermost
+// destructor collects the inputs of the others, and destroys them in a loop.
 Recipe::~Recipe() {
   thread_local std::vector<std::vector<StandIn>>* waiting = nullptr;
   if (waiting != nullptr) {
@@ -104,10 +132,10 @@ void Recipe::add_missing(std::vector<std::shared_ptr<Value>>& pending) const {
   }
 }
 
-// The first input, or a copy of it if anything else may yet read it.
+// What an in-place op overwrites: its first input, or a copy if anything else may yet read that.
 at::Tensor Recipe::target() const {
   const View& view = std::get<View>(inputs_.front());
-  const c10::Storage storage = view.value->held->storage();
+  const c10::Storage storage = view.value->held->storage(view.value->key);
   const bool is_ours_alone =
       view.value.use_count() == 1 && view.value->held.use_count() == 1 && storage.use_count() == 2;
   return view.geometry.over(is_ours_alone ? storage : bytes_of(storage).clone().storage());
@@ -118,7 +146,8 @@ c10::Stack Recipe::filled_arguments() const {
   const auto next = [&]() -> at::Tensor {
     const StandIn& input = inputs_[count++];
     if (count == 1 && overwrites_) return target();
-    return std::visit([](const auto& each) { return each.get(); }, input);
+    const View* view = std::get_if<View>(&input);
+    return view != nullptr ? view->get() : std::get<std::shared_ptr<KeptOperand>>(input)->get();
   };
   c10::Stack stack;
   for (const c10::IValue& argument : arguments_) stack.push_back(replaced(argument, next));
@@ -126,6 +155,11 @@ c10::Stack Recipe::filled_arguments() const {
 }
 
 void Recipe::run() {
+  if (settings_for(op_, device_) != settings_) {
+    throw Unsupported("the plan recomputes " + op_.operator_name().name +
+                      ", which would now round differently. Keep torch's TF32, cuDNN and oneDNN "
+                      "settings the same in the backward pass as in the forward pass");
+  }
   c10::Stack stack = filled_arguments();
   {
     const c10::DeviceType type = device_.type();
@@ -140,7 +174,7 @@ void Recipe::run() {
     at::autocast::set_autocast_enabled(type, autocast_.has_value());
     at::autocast::set_autocast_dtype(type, autocast_.value_or(dtype));
     if (draws.defined()) set_random_state(device_, random_state_);
-    // As in the forward pass, for the kernels that look.
+    // Some kernels depend on the grad mode, which was on in the forward pass.
     const c10::AutoGradMode gradients(true);
     const at::AutoDispatchBelowADInplaceOrView no_graph;
     op_.callBoxed(stack);
@@ -153,8 +187,7 @@ void Recipe::run() {
       throw Unsupported(value->key + " was laid out differently when it was recomputed. Keep " +
                         "torch's settings the same in the backward pass as in the forward pass");
     }
-    value->held = std::make_shared<Held>(tensors[result.index]);
-    value->recipe = nullptr;
+    value->hold(Held::of(tensors[result.index], current_stream(device_)));
   }
 }
 

@@ -1,34 +1,40 @@
+// Recomputation: the record of an op from which the backward pass can make its results again.
 #pragma once
 
+#include <array>
 #include <variant>
 
 #include "tape/tape.h"
 
-// A tensor's contents between the forward and the backward pass: made again.
 namespace memplan::tape {
 
-// A tensor, as a value and a geometry.
+// A plain tensor, as a value and a geometry.
 struct View {
   std::shared_ptr<Value> value;
   Geometry geometry;
 
-  // Runs whichever recipes that takes.
-  [[nodiscard]] at::Tensor get() const;
+  // If the value has a recipe, this runs it, and the recipes that it depends on.
+  [[nodiscard]] c10::Storage storage() const;
+  [[nodiscard]] at::Tensor get() const { return geometry.over(storage()); }
 };
 
-using StandIn = std::variant<View, Kept>;
+// What a recipe keeps in an operand's place.
+using StandIn = std::variant<View, std::shared_ptr<KeptOperand>>;
 
-// One op, ready to run again. Once it has, its results let go of it, and so of its inputs.
+// One op, ready to run again. The values of its results own it until it has run, so its inputs are
+// freed as soon as nothing needs them.
 class Recipe {
  public:
-  // Before the call runs, with a stand-in for each of its inputs.
+  // To be made before the call runs, with a stand-in for each of its inputs.
+  static std::shared_ptr<Recipe> of(const Call& call, std::vector<StandIn> inputs,
+                                    c10::Device device);
   Recipe(const Call& call, std::vector<StandIn> inputs, c10::Device device);
   Recipe(const Recipe&) = delete;
   Recipe& operator=(const Recipe&) = delete;
   ~Recipe();
 
   void yields(const Output& output);
-  // The inputs that have to be made again first.
+  // Appends the inputs that have to be recomputed first.
   void add_missing(std::vector<std::shared_ptr<Value>>& pending) const;
   void run();
 
@@ -49,8 +55,10 @@ class Recipe {
   std::vector<StandIn> inputs_;
   std::vector<Result> results_;
   at::Tensor random_state_;
-  // What its kernel calls is subject to autocast, unless autocast has cast its own operands.
+  // Autocast's dtype, if it was on. It applies to the ops that this op's kernel calls. (For an op
+  // that autocast handles itself, it is off by the time that the tape sees the call.)
   std::optional<c10::ScalarType> autocast_;
+  std::array<int, 2> settings_;  // those of torch that decide how the op rounds
 };
 
 }  // namespace memplan::tape

@@ -2,7 +2,10 @@
 
 #include <c10/util/ScopeExit.h>
 
+#include <algorithm>
 #include <utility>
+
+#include "ops/probe/torch_values.h"
 
 namespace memplan::tape {
 namespace {
@@ -15,10 +18,29 @@ constexpr DispatchKeySet kNotPlain{
     DispatchKey::ZeroTensor,       DispatchKey::Functionalize,       DispatchKey::Batched,
     DispatchKey::FuncTorchBatched, DispatchKey::FuncTorchGradWrapper};
 
-// The key also travels to autograd's threads, which have no tape.
+// Null on autograd's threads, although they inherit the dispatch key.
 thread_local Tape* current = nullptr;
 
 }  // namespace
+
+void Value::hold(std::shared_ptr<Held> contents) {
+  held = std::move(contents);
+  for (std::weak_ptr<Recipe>& reader : std::exchange(readers, {}))
+    held->add_reader(std::move(reader));
+  recipe = nullptr;
+}
+
+void Value::add_reader(const std::shared_ptr<Recipe>& reader) {
+  if (held) {
+    held->add_reader(reader);
+  } else {
+    readers.push_back(reader);
+  }
+}
+
+bool Value::is_stale() const {
+  return stamp ? !stamp->is_current() : held && !held->matches_original();
+}
 
 Tape::Tape(c10::Device device, std::unordered_set<StorageId> persistent)
     : device_(device), persistent_(std::move(persistent)) {}
@@ -39,9 +61,9 @@ void Tape::next_section(const std::string& section) {
 void Tape::stop() {
   current = outer_;
   key_user_.reset();
-  turn_key_off_if_unused();
   forget_section();
   end_section(true);
+  turn_key_off_if_unused();
 }
 
 void Tape::forget_section() {
@@ -64,25 +86,46 @@ bool Tape::is_plain(const at::Tensor& tensor) const {
 std::shared_ptr<Value> Tape::value_of(const at::Tensor& tensor, const std::string& key) {
   if (!is_plain(tensor)) return nullptr;
   std::shared_ptr<Value>& value = values_[id_of(tensor)];
-  if (!value || value->version != version_of(tensor))
+  if (!value || value->version != version_of(tensor) || value->is_stale())
     value = std::make_shared<Value>(Value{key, guard_of(tensor), version_of(tensor)});
   return value;
 }
 
 std::shared_ptr<Saved> Tape::pack(const at::Tensor& tensor) {
   auto kept = std::make_shared<Kept>(tensor);
-  auto saved = std::make_shared<Saved>(Saved{[kept] { return kept->get(); }});
-  if (current != this) return saved;
-  unsettled_.emplace_back(saved, std::move(kept));
-  if (!is_in_op_) settle_saves();
+  auto saved = std::make_shared<Saved>([kept] { return kept->get(); });
+  if (current != this) {
+    bind(*saved, tensor, {});
+  } else if (is_in_op_) {
+    unsettled_.push_back({saved, std::move(kept), tensor});
+  } else {
+    settle({saved, std::move(kept), tensor}, {});
+  }
   return saved;
 }
 
-void Tape::settle_saves() {
-  for (const auto& [saved, kept] : std::exchange(unsettled_, {})) {
-    const std::string key = next_key("saved");
-    if (kept->is_intact()) *saved = save(kept, key);
+void Tape::settle(const Unsettled& each, c10::ArrayRef<c10::IValue> results) {
+  const std::string key = next_key("saved");
+  if (!each.kept->is_intact()) return;
+  *each.saved = save(each.kept, key);
+  bind(*each.saved, each.tensor, results);
+}
+
+// `results` are those of the op that saved the tensor. There are none for a custom Function.
+void Tape::bind(Saved& saved, const at::Tensor& tensor, c10::ArrayRef<c10::IValue> results) const {
+  if (tensor.is_leaf()) {
+    // No plan frees these, so holding them costs no memory.
+    const bool stays = tensor.requires_grad() || is_persistent(tensor) || !is_plain(tensor);
+    saved.bind(tensor, Role::kInput, stays);
+    return;
   }
+  Role role = results.empty() ? Role::kUnknown : Role::kInput;
+  for (const c10::IValue& result : results) {
+    for_each_torch_tensor(result, [&](const at::Tensor& each) {
+      if (each.is_same(tensor)) role = Role::kResult;
+    });
+  }
+  saved.bind(tensor, role, false);
 }
 
 bool Tape::take(const c10::OperatorHandle& op, DispatchKeySet keys, c10::Stack* stack) {
@@ -94,15 +137,20 @@ bool Tape::take(const c10::OperatorHandle& op, DispatchKeySet keys, c10::Stack* 
     tape->unsettled_.clear();
   });
   tape->follow(op, keys, stack);
-  tape->settle_saves();
+  const auto results = torch::jit::last(*stack, op.schema().returns().size());
+  for (const Unsettled& each : std::exchange(tape->unsettled_, {})) tape->settle(each, results);
   return true;
 }
 
 void Tape::follow(const c10::OperatorHandle& op, DispatchKeySet keys, c10::Stack* stack) {
   const auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
+  const auto run_op = [&] {
+    announce_writes(op, arguments);
+    op.redispatchBoxed(keys, stack);
+  };
   if (is_view(op)) {
     if (!c10::GradMode::is_enabled()) distrust(arguments);
-    op.redispatchBoxed(keys, stack);
+    run_op();
     return;
   }
   Call call{next_key(name_of(op)), op, arguments, {}, nullptr, false, nullptr};
@@ -112,7 +160,11 @@ void Tape::follow(const c10::OperatorHandle& op, DispatchKeySet keys, c10::Stack
       auto value = value_of(tensor, call.key + '<' + std::to_string(call.inputs.size()));
       call.inputs.push_back({std::move(tensor), std::move(value)});
     }
-    call.can_repeat = is_repeatable(op, keys, arguments);
+    // Without a storage, as for a sparse tensor, writes to an operand could not be noticed.
+    call.can_repeat = is_repeatable(op, keys, arguments) &&
+                      std::ranges::all_of(call.inputs, [](const Operand& input) {
+                        return id_of(input.tensor) != nullptr;
+                      });
   }
   for (const at::Tensor& tensor : written_by(op, arguments)) {
     if (!is_plain(tensor)) {
@@ -120,16 +172,16 @@ void Tape::follow(const c10::OperatorHandle& op, DispatchKeySet keys, c10::Stack
       continue;
     }
     before_write(tensor);
-    // Its version may not tell: a write through .data leaves that as it was.
+    // The value ends here. Its version may not show that, since `.data` has its own counter.
     auto overwritten = values_.extract(id_of(tensor));
     if (overwritten && !call.target) call.target = std::move(overwritten.mapped());
   }
   if (!is_followed) {
-    op.redispatchBoxed(keys, stack);
+    run_op();
     return;
   }
   call.run = [&] {
-    op.redispatchBoxed(keys, stack);
+    run_op();
     return outputs_of(call, torch::jit::last(*stack, op.schema().returns().size()));
   };
   run(call);
@@ -147,8 +199,9 @@ std::vector<Output> Tape::outputs_of(const Call& call, c10::ArrayRef<c10::IValue
   return outputs;
 }
 
-// A custom Function whose kernel overwrites its input, and returns it, shows only as a view that is
-// taken with gradients off.
+// A custom Function may overwrite its input in a kernel of its own, and return it. All that the
+// tape then sees is a view that is taken with gradients off. So after any such view, the op that
+// made the tensor no longer counts as its source.
 void Tape::distrust(c10::ArrayRef<c10::IValue> arguments) {
   for (const at::Tensor& tensor : tensors_in(arguments)) {
     if (!is_plain(tensor)) continue;

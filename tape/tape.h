@@ -1,3 +1,6 @@
+// The tape follows a forward pass op by op, and gives each op and each value a key within its
+// section. Those are the keys in a plan (docs/formats.md). The survey and the executor both derive
+// from it, so that they agree on them.
 #pragma once
 
 #include <map>
@@ -8,20 +11,28 @@
 #include "tape/dispatch.h"
 #include "tape/fallback.h"
 #include "tape/held.h"
+#include "tape/saved.h"
 
 namespace memplan::tape {
 
-class Recipe;
-
-// The contents of one storage, until something writes to it.
+// The contents of one storage, from the write that made them until the next. Under a plan, a value
+// that the backward pass may need has either `held` or `recipe`.
 struct Value {
   std::string key;
   StorageGuard guard;
   std::uint32_t version = 0;
-  bool is_repeatable = false;  // the op that made it is
+  bool is_repeatable = false;  // whether the op that made it can run again
   std::shared_ptr<Held> held{};
   std::shared_ptr<Recipe> recipe{};
-  int index = -1;  // in a survey
+  std::optional<Stamp> stamp{};                  // from when it got its recipe
+  std::vector<std::weak_ptr<Recipe>> readers{};  // until it is held
+  int index = -1;                                // among a survey's values
+
+  // Takes the place of the recipe.
+  void hold(std::shared_ptr<Held> contents);
+  void add_reader(const std::shared_ptr<Recipe>& reader);
+  // Whether its storage was overwritten by an op that this tape did not follow as a write.
+  [[nodiscard]] bool is_stale() const;
 };
 
 struct Operand {
@@ -30,27 +41,21 @@ struct Operand {
 };
 
 struct Output : Operand {
-  std::size_t index;  // among the op's tensors
+  std::size_t index;  // among the tensors that the op returns
 };
 
+// One call of an op that the tape follows.
 struct Call {
   std::string key;
   const c10::OperatorHandle& op;
-  c10::ArrayRef<c10::IValue> arguments;  // until it runs
+  c10::ArrayRef<c10::IValue> arguments;  // valid only until it runs
   std::vector<Operand> inputs;
-  std::shared_ptr<Value> target;  // what it overwrites
+  std::shared_ptr<Value> target;  // the value that it overwrites, if any
   bool can_repeat;
-  // Runs it, and gives the new values.
+  // Runs the op, and returns the values that it made.
   std::function<std::vector<Output>()> run;
 };
 
-// What autograd holds in a saved tensor's place.
-struct Saved {
-  std::function<at::Tensor()> unpack;
-};
-
-// Follows a forward pass op by op, and names each op and each tensor's contents within its section.
-// The keys are those of a plan's sections: see docs/formats.md.
 class Tape {
  public:
   // `persistent` has the storages of parameters and buffers.
@@ -63,7 +68,10 @@ class Tape {
   void start(const std::string& section);
   void next_section(const std::string& section);
   void stop();
+  // Autograd's hook for a tensor that it saves.
   std::shared_ptr<Saved> pack(const at::Tensor& tensor);
+  // The sections that ran, and have keys in the plan of which none took effect.
+  [[nodiscard]] virtual std::vector<std::string> unmatched_sections() const { return {}; }
 
   // For the fallback: runs the op on the calling thread's tape. False if no tape follows it.
   static bool take(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack);
@@ -71,12 +79,14 @@ class Tape {
  protected:
   virtual void begin_section(const std::string& name) = 0;
   virtual void end_section(bool is_last) = 0;
+  // Whether the op goes to run(). Other ops are only counted, which is much cheaper.
   [[nodiscard]] virtual bool follows(const std::string& key) const = 0;
   virtual void run(const Call& call) = 0;
   virtual void before_write(const at::Tensor& /*tensor*/) {}
+  // `key` names the tensor's value if no op has.
   virtual Saved save(const std::shared_ptr<Kept>& kept, const std::string& key) = 0;
 
-  // Whether its storage and strides say all there is to it.
+  // Whether it is on the tape's device, and can be rebuilt from its storage and geometry alone.
   [[nodiscard]] bool is_plain(const at::Tensor& tensor) const;
   [[nodiscard]] bool has_value(const at::Tensor& tensor) const {
     return values_.contains(id_of(tensor));
@@ -84,15 +94,22 @@ class Tape {
   [[nodiscard]] bool is_persistent(const at::Tensor& tensor) const {
     return persistent_.contains(id_of(tensor));
   }
-  // One that is not known yet takes `key`. Null unless the tensor is plain.
+  // A value that is not known yet is named `key`. Null unless the tensor is plain.
   std::shared_ptr<Value> value_of(const at::Tensor& tensor, const std::string& key);
   [[nodiscard]] c10::Device device() const { return device_; }
 
  private:
+  struct Unsettled {
+    std::shared_ptr<Saved> saved;
+    std::shared_ptr<Kept> kept;
+    at::Tensor tensor;
+  };
+
   void follow(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack);
   std::vector<Output> outputs_of(const Call& call, c10::ArrayRef<c10::IValue> results);
   void distrust(c10::ArrayRef<c10::IValue> arguments);
-  void settle_saves();
+  void settle(const Unsettled& each, c10::ArrayRef<c10::IValue> results);
+  void bind(Saved& saved, const at::Tensor& tensor, c10::ArrayRef<c10::IValue> results) const;
   std::string next_key(std::string_view name);
   void forget_section();
 
@@ -103,8 +120,9 @@ class Tape {
   std::optional<KeyUser> key_user_;
   Tape* outer_ = nullptr;
   bool is_in_op_ = false;
-  // Autograd saves an op's results before the op returns, and so before they have their values.
-  std::vector<std::pair<std::shared_ptr<Saved>, std::shared_ptr<Kept>>> unsettled_;
+  // Autograd saves an op's results before the op returns, when they have no values yet. So what is
+  // saved during an op waits here until it has returned.
+  std::vector<Unsettled> unsettled_;
 };
 
 }  // namespace memplan::tape

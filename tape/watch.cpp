@@ -8,7 +8,7 @@
 
 #include "ops/probe/torch_values.h"
 #include "tape/fallback.h"
-#include "tape/held.h"
+#include "tape/storage.h"
 
 namespace memplan::tape {
 

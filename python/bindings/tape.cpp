@@ -73,7 +73,8 @@ std::unordered_set<StorageId> storages_of(const std::vector<std::uintptr_t>& ten
   return storages;
 }
 
-// Recomputing raises what the op would: scripts catch torch.OutOfMemoryError by its class.
+// An op that fails while it is recomputed raises torch's own exception, because scripts catch
+// torch.OutOfMemoryError by its class.
 py::object unpack_saved(const Saved& saved) {
   at::Tensor tensor;
   try {
@@ -102,11 +103,16 @@ py::list finished_runs(const RunsHandle& handle) {
 }  // namespace
 
 void bind_tape(py::module_& module) {
+  module.def("announce_write",
+             [](const std::vector<std::uintptr_t>& tensors, const std::string& writer) {
+               for (const std::uintptr_t cdata : tensors) announce_write(tensor_at(cdata), writer);
+             });
   py::class_<Saved, std::shared_ptr<Saved>>(module, "Saved").def("unpack", unpack_saved);
   py::class_<Tape>(module, "Tape")
       .def("start", &Tape::start)
       .def("next_section", &Tape::next_section)
       .def("stop", &Tape::stop)
+      .def("unmatched_sections", &Tape::unmatched_sections)
       .def("pack", [](Tape& tape, std::uintptr_t cdata) { return tape.pack(tensor_at(cdata)); });
   py::class_<PlanHandle>(module, "Decisions")
       .def(py::init([](std::map<std::string, std::pair<Keys, Keys>> sections) {

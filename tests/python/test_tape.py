@@ -1,6 +1,7 @@
 """Whatever a block does, recomputing and offloading it gives the same gradients."""
 
 import collections
+import copy
 import random
 
 import pytest
@@ -14,6 +15,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 SIDE = 8
+pytestmark = pytest.mark.filterwarnings("ignore:the plan recomputes or offloads")
 
 
 class Doubled(torch.autograd.Function):
@@ -142,17 +144,18 @@ def plan_with(model, recompute=(), offload=()):
     return Plan(plan_for(model).to_dict() | {"segments": segments})
 
 
-def check(model, device, seed):
+def check(model, device, seed, gradients=gradients):
     rng, x = random.Random(seed), torch.randn(SIDE, SIDE, device=device)
     with torch.autograd.profiler.profile() as run:
-        expected = gradients(model.to(device), x)
+        expected = gradients(copy.deepcopy(model.to(device)), x.clone())
     counts = collections.Counter(op.name.removeprefix("aten::") for op in run.function_events)
     ops = [f"{name}#{i}" for name, count in (counts | collections.Counter(saved=200)).items() for i in range(count)]
     values = [op + suffix for op in ops for suffix in ("", ".1", "<0", "<1")]
     for recomputed, offloaded in ((1, 0), (0, 1), (0.8, 0.5), (0.5, 0.5)):
         recompute = [key for key in ops if rng.random() < recomputed]
-        with plan_with(model, recompute, [key for key in values if rng.random() < offloaded]).apply(model):
-            assert_same(gradients(model, x), expected)
+        planned = copy.deepcopy(model)
+        with plan_with(model, recompute, [key for key in values if rng.random() < offloaded]).apply(planned):
+            assert_same(gradients(planned, x.clone()), expected)
 
 
 @pytest.mark.parametrize("seed", range(len(MOVES)))
@@ -161,6 +164,144 @@ def test_random_programs(torch_device, seed):
     rng = random.Random(seed)
     programs = [Program([MOVES[seed], *rng.choices(MOVES, k=3)], rng.random()) for _ in range(4)]
     check(nn.Sequential(*programs), torch_device, seed)
+
+
+def fused_step(tensor):
+    (parameter := nn.Parameter(tensor.data)).grad = torch.ones_like(tensor)
+    torch.optim.SGD([parameter], 0.25, fused=True).step()
+
+
+def as_statistics(tensor):
+    row = tensor.data.as_strided((SIDE,), (1,))
+    F.batch_norm(torch.ones(2, SIDE, device=row.device), row, torch.ones_like(row), training=True)
+
+
+def in_inference_mode(tensor):
+    alias = tensor.data
+    with torch.inference_mode():
+        alias.mul_(0.75)
+
+
+def assign_data(tensor):
+    tensor.data = tensor.data * 0.5
+
+
+def assign_data_and_write(tensor):
+    old, tensor.data = tensor.data, tensor.data * 0.5
+    old.add_(1)
+    tensor.data.add_(2)
+
+
+# None of these changes the tensor's version, so autograd never objects.
+UNVERSIONED = [
+    lambda t: t.data.mul_(0.9).add_(0.1),
+    lambda t: t.data[1:3].zero_(),
+    lambda t: torch.sin(t.data, out=t.data),
+    lambda t: torch._foreach_mul_([t.data], 0.5),
+    lambda t: t.data.resize_(4 * SIDE * SIDE)[: SIDE * SIDE].fill_(0.5),
+    lambda t: t.data.set_(t.data * 2),
+    lambda t: t.new_empty(0).set_(t.untyped_storage()).neg_(),
+    fused_step,
+    as_statistics,
+    in_inference_mode,
+    assign_data,
+    assign_data_and_write,
+]
+# These do, so they go only to tensors that are read and not saved.
+VERSIONED = [
+    lambda t: t.detach().mul_(0.9),
+    lambda t: t[1].add_(1),
+    lambda t: t.t_(),
+    lambda t: t.set_(t * 2),
+    lambda t: t.resize_(4 * SIDE * SIDE).fill_(2).resize_(SIDE, SIDE),
+    lambda t: (assign_data(t), t.add_(1)),
+]
+
+
+class Scribbles(torch.autograd.Function):
+    """Its backward reuses the memory of what it saved, as fused losses do."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(saved := x.detach())
+        return saved * 2
+
+    @staticmethod
+    def backward(ctx, upstream):
+        return upstream * ctx.saved_tensors[0].data.mul_(0.5)
+
+
+class Habits(nn.Linear):
+    """It leaves its activations, weights and buffers where later code can write to them."""
+
+    def __init__(self, seed, write):
+        super().__init__(SIDE, SIDE)
+        self.seed, self.write, self.exposed, self.may_assign = seed, write, [], True
+        self.register_buffer("average", torch.randn(SIDE, SIDE))
+        self.register_buffer("offset", torch.randn(SIDE, SIDE))
+        self.register_buffer("phase", torch.randn(SIDE, SIDE))
+        self.scale = torch.tensor(0.5)  # on the CPU, whatever the device
+
+    def disturb(self, rng):
+        if rng.random() < 0.3:
+            rng.choice(VERSIONED)(self.offset)
+        elif rng.random() < 0.1:
+            self.scale.data.add_(0.25)
+        elif self.exposed:
+            write, tensor = rng.choice([self.write, *rng.choices(UNVERSIONED)]), rng.choice(self.exposed)
+            if self.may_assign or write not in (assign_data, assign_data_and_write):
+                write(tensor)
+
+    def forward(self, x):
+        rng, values = random.Random(self.seed), [x * self.bias, super().forward(x)]
+        self.exposed += [x, self.weight, self.bias, self.average, self.phase]
+        moves = [
+            torch.mul,
+            torch.mm,
+            lambda a, b: (a + self.offset).sin() + b,
+            lambda a, b: (a - self.average).tanh() * self.average,
+            lambda a, b: (a + self.scale).cos() * self.weight,
+            lambda a, b: a + torch._neg_view(self.phase),
+            lambda a, b: (a + b).relu_(),
+            lambda a, b: F.layer_norm(a, (SIDE,), self.bias),
+            lambda a, b: Scribbles.apply(a) + (a + 1).sin(),
+        ]
+        for move in rng.choices(moves, k=6):
+            values.append(result := move(*rng.choices(values[-3:], k=2)))
+            values.append((result + 1).sin() + result.cos())
+            self.exposed += [each for each in values[-2:] if rng.random() < 0.4]
+            if rng.random() < 0.4:
+                self.disturb(rng)
+            if rng.random() < 0.15:
+                values[-1].register_hook(lambda _, seed=rng.random(): self.disturb(random.Random(seed)))  # noqa: B008
+        return values[-1].tanh()
+
+
+def gradients_with_habits(model, x):
+    """It writes after the forward pass, between backward passes, and before a second derivative."""
+    rng, weights, results = random.Random(model[0].seed), list(model.parameters()), []
+    for layer in model:
+        layer.exposed = model[0].exposed
+    loss = model(x).square().sum()
+    for create_graph in (False, True, False):
+        for layer in rng.choices(model, k=4):
+            layer.disturb(rng)
+        for layer in model if create_graph else ():
+            layer.may_assign = False  # from here on, that is an error
+        # Some are written and then dropped, and some dropped unwritten.
+        model[0].exposed[:] = [each for each in model[0].exposed if create_graph or rng.random() < 0.7]
+        found = torch.autograd.grad(loss, weights, retain_graph=True, create_graph=create_graph, materialize_grads=True)
+        results.append([each.detach().clone() for each in found])
+        if create_graph:
+            loss = loss + sum(each.square().sum() for each in found)
+    return results, dict(model.state_dict())
+
+
+@pytest.mark.parametrize("seed", range(2 * len(UNVERSIONED)))
+def test_random_programs_that_write_to_what_backward_needs(torch_device, seed):
+    torch.manual_seed(seed)
+    layers = [Habits(3 * seed + i, UNVERSIONED[seed % len(UNVERSIONED)]) for i in range(3)]
+    check(nn.Sequential(*layers), torch_device, seed, gradients_with_habits)
 
 
 def test_a_write_through_data_that_is_not_recomputed_is_not_lost(torch_device):

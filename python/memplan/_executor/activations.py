@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterable, Iterator
 
 import torch
 
 from memplan._executor.link import Link, Span
 from memplan._formats.plan import Section
 from memplan._torch.build_check import check_torch
+from memplan._torch.higher_order import pass_tape_key
 from memplan._torch.internals import handles_of, with_handle
 
 check_torch()
@@ -18,9 +20,11 @@ from memplan._native import _tracer  # noqa: E402
 
 Tape = _tracer.Tape
 
+pass_tape_key()
+
 
 class _Trip:
-    """See tape/held.h."""
+    """Takes one storage to the host and back: see Trip in tape/held.h."""
 
     def __init__(self, link: Link, contents: torch.Tensor, stream_ids: list[int]) -> None:
         span = Span.of(contents)
@@ -43,9 +47,27 @@ class Activations:
         self._decisions = _tracer.Decisions(
             {each.module: (set(each.recompute), set(each.offload)) for each in sections}
         )
+        self.unmatched: set[str] = set()  # the sections that have been warned of
 
     def tape(self, link: Link, persistent: list[torch.Tensor]) -> Tape:
         return self._decisions.tape(str(link.device), handles_of(persistent), functools.partial(_Trip, link))
+
+    def warn_if_unmatched(self, tape: Tape) -> None:
+        """After a forward pass that ran to its end. It warns once for each section."""
+        if names := [name for name in tape.unmatched_sections() if name not in self.unmatched]:
+            self.unmatched.update(names)
+            warnings.warn(
+                f"the plan recomputes or offloads activations in {', '.join(names)}, but found none of them there, so "
+                "the run needs more memory than planned. If the model has changed or is compiled, plan again in "
+                "eager mode",
+                stacklevel=2,
+            )
+
+
+def announce_write(tensors: Iterable[torch.Tensor], writer: str) -> None:
+    """Call it before a write that the tape cannot see, so that recomputation keeps the old values."""
+    alive = list(tensors)
+    _tracer.announce_write(handles_of(alive), writer)
 
 
 @contextlib.contextmanager
