@@ -175,6 +175,8 @@ class Executor:
         try:
             with recording(tape, path) if tape else contextlib.nullcontext():
                 yield
+            if tape and self._activations:
+                self._activations.warn_if_unmatched(tape)
         finally:
             self._pass.is_open, self._pass.tape = False, None
 
