@@ -18,7 +18,7 @@ using c10::DispatchKey;
 using c10::DispatchKeySet;
 using tracer::OpTraits;
 
-// PyTorch leaves this key to whoever wants to wrap tensors.
+// PyTorch itself does not use this key, so it can mark MetaTensors.
 constexpr DispatchKey kKey = DispatchKey::TESTING_ONLY_GenericWrapper;
 
 struct Meter {
@@ -39,7 +39,7 @@ void release(void* context) {
   const std::unique_ptr<Allocator::Handle> handle(static_cast<Allocator::Handle*>(context));
   const std::scoped_lock lock(meter().mutex);
   meter().allocator->free(*handle);
-  // So that one experiment's cached blocks do not shape the next one's.
+  // Empty the cache, so that one experiment's blocks do not affect the next one's.
   if (meter().allocator->stats().allocated.current == 0) meter().allocator->empty_cache();
 }
 
@@ -54,7 +54,8 @@ c10::Storage allocate(Bytes bytes) {
   return storage;
 }
 
-// Ops with a CUDA kernel, and composite ones that would choose another path on the meta device.
+// True for ops with a CUDA kernel, and for composites that would take another path on the meta
+// device than on CUDA.
 bool has_footprint(const OpTraits& op) {
   static const std::unordered_set<std::string_view> kernels(tracer::cuda_op_names().begin(),
                                                             tracer::cuda_op_names().end());
@@ -136,8 +137,8 @@ void intercept(const c10::OperatorHandle& handle, DispatchKeySet keys, c10::Stac
     const c10::impl::ExcludeDispatchKeyGuard plain(kKey);
     op.give(*stack, act_out(op, op.arguments(*stack)));
   } else if (on_meta && composite && op.base != "copy_") {
-    // A backend with no kernels of its own gets the C++ composite that CUDA runs; the meta device
-    // may have a Python decomposition in its place.
+    // Run the C++ composite that CUDA runs, by dispatching to a backend that has no kernels of its
+    // own. The meta device may have a Python decomposition in its place.
     const MetaTensorScope scope;
     handle.redispatchBoxed(DispatchKeySet(DispatchKey::PrivateUse3), stack);
   } else {

@@ -1,3 +1,4 @@
+// Measures the memory of single ops in the caller's own process, without the virtual device.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -9,9 +10,9 @@
 
 namespace memplan {
 
-// A tensor's metadata, for looking at single ops in the caller's own process. Torch ops on it give
-// the right shapes, and move a model of the GPU's allocator. It takes no part in autograd, and
-// cuBLAS's persistent workspaces are not counted.
+// A tensor with metadata and no data. Torch ops on it give the right shapes, and allocate and free
+// in a model of the GPU's allocator. It takes no part in autograd, and cuBLAS's persistent
+// workspaces are not counted.
 class MetaTensor : public at::Tensor {
  public:
   // The same sizes, strides and dtype, over a storage as large as the tensor's.
@@ -22,10 +23,11 @@ class MetaTensor : public at::Tensor {
   static Bytes current_peak_memory();
   static void reset_peak_memory();
 
-  // The default is an H100, and rules alone. `find_measurement` is asked once for each signature.
+  // The default is an H100, with footprints from rules and none from measurements.
+  // `find_measurement` is asked once for each signature.
   static void configure(const GpuProfile& gpu, MeasurementLookup find_measurement = {});
 
-  // The footprint of each call seen so far, both as text.
+  // Maps each call seen so far to its footprint, both as text.
   static std::map<std::string, std::string> cached_calls();
 };
 

@@ -1,3 +1,4 @@
+// Decides which backend scaled_dot_product_attention would use on the target GPU.
 #pragma once
 
 #include <ATen/core/Tensor.h>

@@ -19,7 +19,7 @@ TORCH_API int get_current_graph_task_id();
 namespace memplan::tracer {
 namespace {
 
-// Autograd numbers the nodes that each thread creates; this holds the site of each.
+// The forward site of each autograd node, by its thread and the number that autograd gave it.
 class NodeSites {
  public:
   void extend(std::uint64_t thread, std::uint64_t nodes, SiteId site) {
@@ -52,7 +52,7 @@ struct ThreadState {
 };
 
 thread_local ThreadState state;
-// Apart from `state`, since tensors are still freed after a thread's objects are destroyed.
+// Not a member of `state`, because tensors are still freed after a thread's objects are destroyed.
 thread_local SiteId last_site = 0;
 std::atomic<SourceLocator> source_locator{nullptr};
 std::atomic<bool> forward_seen{false};

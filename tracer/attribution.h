@@ -1,8 +1,8 @@
+// Works out the Site of each op: its phase, its module and its lines of source.
 #pragma once
 
 #include "core/trace.h"
 
-// Works out the Site of each op: its phase, its module and its lines of source.
 namespace memplan::tracer {
 
 struct SourceLines {
@@ -10,7 +10,7 @@ struct SourceLines {
   TextId library = 0;
 };
 
-// Reads the calling thread's stack. Without one, sites have no lines.
+// Reads the calling thread's stack. Until a locator is set, sites have no lines of source.
 using SourceLocator = SourceLines (*)();
 void set_source_locator(SourceLocator locator);
 
@@ -19,7 +19,7 @@ void install_attribution();
 void restart_attribution();
 
 void enter_module(TextId name);
-// Whether that was the outermost.
+// Returns whether the module that it left was the outermost.
 bool leave_module();
 void set_updating(bool updating);
 bool is_updating();

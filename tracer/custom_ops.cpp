@@ -26,8 +26,9 @@ Watch& watch() {
   return *instance;
 }
 
-// These are made of ATen calls, which are traced one by one, and of collectives, which the Python
-// package serves. Newer releases give FSDP kernels of its own too.
+// Ops that need no guard. They consist of ATen calls, which are traced one by one, and of
+// collectives, which the Python package serves. FSDP's are listed by name, because newer releases
+// also give it ops with kernels of their own.
 bool is_transparent(std::string_view name) {
   constexpr std::array kPrefixes{"aten::", "prims::", "_dtensor::", "c10d::", "_c10d_functional"};
   constexpr std::array kOfFsdp{"fsdp::all_gather_copy_in", "fsdp::chunk_cat", "fsdp::copy_",

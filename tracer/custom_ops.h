@@ -1,3 +1,4 @@
+// Traces the ops that other libraries define, whose real kernels would reach the driver.
 #pragma once
 
 namespace memplan::tracer {

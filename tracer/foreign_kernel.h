@@ -1,3 +1,4 @@
+// Lets an adapter record a kernel that the dispatcher never sees.
 #pragma once
 
 #include <ATen/core/Tensor.h>

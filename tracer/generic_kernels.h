@@ -1,3 +1,4 @@
+// The list of ops that the virtual device has to serve.
 #pragma once
 
 #include <span>

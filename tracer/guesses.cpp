@@ -89,7 +89,8 @@ void guess_indices(const OpTraits& op, Arguments arguments, const c10::Stack& re
   const std::int64_t per_row = indices.numel() / (input.numel() / choices);
   const bool balanced = session().options.routing == Routing::kBalanced;
 
-  // Starting half way keeps generation clear of end-of-text tokens, which lie at either end.
+  // Start from the middle index, so that text generation avoids the end-of-text tokens, which lie
+  // at either end of a vocabulary.
   const at::Tensor guessed = at::detail::empty_cpu(indices.sizes(), c10::kLong);
   auto* data = static_cast<std::int64_t*>(guessed.data_ptr());
   for (std::int64_t i = 0; i < indices.numel(); ++i) {

@@ -18,7 +18,8 @@ namespace memplan::tracer {
 namespace {
 
 constexpr std::size_t kLargeWeight = kMiB;
-// Random numbers that are not yet a parameter may be data, so more of them stay real.
+// A random tensor that is not a parameter yet may be the script's data, so it has to be larger than
+// others before it is made hollow.
 constexpr std::size_t kLargeRandom = 16 * kMiB;
 
 // The address ranges of hollow storages. Guarded by the recorder's lock, which is safe across a

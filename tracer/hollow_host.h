@@ -1,12 +1,14 @@
+// Keeps a traced model's weights from using host memory. Large weights on the CPU are "hollow": ops
+// that would fill or convert them are skipped, so their pages are never touched. They read as
+// zeros, or as the file that they map.
 #pragma once
 
 #include <ATen/core/Tensor.h>
 
-// Large weights on the CPU are "hollow": ops that would fill or convert them are skipped, so their
-// pages are never touched. They read as zeros, or as the file that they map.
 namespace memplan::tracer {
 
-// Makes a large CPU tensor hollow, if it is so already or fills its storage. Returns whether it is.
+// Makes a CPU tensor hollow if it is large and fills its storage, which discards its contents.
+// Returns whether it is hollow now.
 bool make_hollow(const at::Tensor& tensor);
 
 // Marks a storage that maps a file, and every storage that is a slice of it.

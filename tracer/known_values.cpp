@@ -11,7 +11,8 @@
 namespace memplan::tracer {
 namespace {
 
-// Enough for a coin toss that skips a layer, and too few for a weight.
+// Random floats are really drawn up to this count. That covers a draw that decides whether to skip
+// a layer, but not the initialisation of a weight.
 constexpr std::int64_t kMaxRandomFloats = 16;
 
 bool is_float(const at::Tensor& tensor) {
@@ -130,7 +131,7 @@ void propagate_values(const OpTraits& op, Arguments arguments, const c10::Stack&
       // The CPU may lack the dtype, or a guessed index may be out of range: go on without values.
     }
   }
-  // Before its operands are forgotten, for the op may be in place.
+  // This needs the operands' values, which an in-place op is about to lose.
   const std::optional<double> typical = typical_result(op, arguments, results);
   for (std::size_t i = 0; i < arguments.size(); ++i) {
     if (op.parameters[i].written && !is_assumed_unchanged(op, i))

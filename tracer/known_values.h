@@ -1,8 +1,9 @@
+// Keeps the real values of small device tensors on the CPU, because libraries branch on masks,
+// positions and counts.
 #pragma once
 
 #include "tracer/op_traits.h"
 
-// Libraries branch on masks, positions and counts, so small tensors keep real values on the CPU.
 namespace memplan::tracer {
 
 inline constexpr Bytes kMaxKnownIntegerBytes = 16 * kMiB;
@@ -15,7 +16,7 @@ bool is_known(const at::Tensor& tensor);
 at::Tensor values_of(const at::Tensor& tensor);
 // Sets the values, if they can be known; `values` broadcasts.
 void set_values(const at::Tensor& tensor, const at::Tensor& values);
-// Drops the values of the whole storage. Floats are then typically 1, and the rest 0.
+// Drops the values of the whole storage. The guess for them is then 1 for floats, and 0 otherwise.
 void forget(const at::Tensor& tensor);
 
 // After an op's results are allocated: computes their values, guesses them, or forgets them.

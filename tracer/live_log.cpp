@@ -20,12 +20,13 @@ namespace profiler = torch::profiler::impl;
 
 constexpr std::size_t kMaxLiveAllocations = 20'000'000;
 
-// Ops call ops. The outermost is the one that the script called.
+// How deeply ops are nested. The outermost is the one that the script called.
 thread_local int depth = 0;
-// What the running op has done so far: the events that await its site.
+// The events of the running op, which get their site when it ends.
 thread_local std::vector<std::size_t> pending;
 
-// The engine's own ranges, and Python's autograd functions, come through the same hook.
+// The hook also reports the autograd engine's ranges and Python's autograd functions, which are not
+// ops.
 bool is_op(std::string_view name) {
   return name.find("::") != std::string_view::npos && !name.starts_with("autograd::") &&
          !name.starts_with("profiler::");
@@ -33,7 +34,8 @@ bool is_op(std::string_view name) {
 
 }  // namespace
 
-// LibTorch takes whatever is in this slot for a profiler, so this is one, which is switched off.
+// LibTorch casts whatever is in its profiler slot to a profiler's state. So this derives from one,
+// with profiling disabled.
 class LiveLog::State final : public profiler::ProfilerStateBase {
  public:
   State(c10::Device device, Listener listener, bool hears_every_op)
@@ -55,7 +57,7 @@ class LiveLog::State final : public profiler::ProfilerStateBase {
     const auto address = std::bit_cast<Address>(pointer);
     free(address);
     if (change > 0) allocate(address, change);
-    // The CPU's allocator counts only what it made while it was heard.
+    // The CPU allocator's total omits what was allocated before the log began, so use our own.
     const Bytes now = device.is_cpu() ? allocated : static_cast<Bytes>(total);
     missed = std::max(missed, std::abs(now - allocated));
     peaks = {std::max(peaks.allocated, now),
@@ -89,7 +91,7 @@ class LiveLog::State final : public profiler::ProfilerStateBase {
     return nullptr;
   }
 
-  // Only now is it known whether the op made a node of the graph.
+  // The site is taken after the op, because only then is it known whether it made an autograd node.
   static void leave(const at::RecordFunction& op, at::ObserverContext* /*context*/) {
     if (!is_op(op.name())) return;
     auto* state =
@@ -98,7 +100,7 @@ class LiveLog::State final : public profiler::ProfilerStateBase {
     if (--depth == 0) pending.clear();
   }
 
-  // It may own the owner of this log.
+  // Breaks a reference cycle: the listener may own this log's owner.
   void forget_listener() { listener_ = nullptr; }
 
   std::mutex mutex;

@@ -1,3 +1,4 @@
+// Records a real run, through the events that its allocator gives LibTorch's profiler hook.
 #pragma once
 
 #include <c10/core/Device.h>
@@ -9,7 +10,6 @@
 
 #include "core/trace.h"
 
-// Records a real run, through the events that its allocator gives LibTorch's profiler hook.
 namespace memplan::tracer {
 
 struct LivePeaks {
@@ -17,8 +17,8 @@ struct LivePeaks {
   Bytes reserved = 0;
 };
 
-// It hears the thread that makes it, and the autograd threads that work for that one. Destroy it
-// on the same thread.
+// It records the thread that constructs it, and the autograd threads that work for that one.
+// Destroy it on the same thread.
 class LiveLog {
  public:
   // Called after an op, with the allocator unlocked: its site, the bytes allocated now, and the
@@ -35,7 +35,7 @@ class LiveLog {
   void stop();
   void label(Address address, Category category, const std::string& name);
   void end_step();
-  // The last request that failed ended the run, where the earlier ones were caught.
+  // Says that the last failed allocation ended the run. The script caught any earlier ones.
   void note_fatal_failure();
   [[nodiscard]] Bytes allocated() const;
   [[nodiscard]] LivePeaks peaks() const;

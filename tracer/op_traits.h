@@ -1,3 +1,4 @@
+// What the tracer needs to know of an op, worked out once from its name, tags and schema.
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -11,15 +12,15 @@
 
 namespace memplan::tracer {
 
-// What the tracer needs to know of an op, worked out once from its name, tags and schema.
 struct OpTraits {
   explicit OpTraits(const c10::OperatorHandle& op);
 
   struct Parameter {
     bool written = false;
     bool overwritten = false;  // written without being read
-    // A float whose value cannot change what is allocated. Leaving it out of the signature
-    // keeps Adam's bias correction, for one, from making every step a new call.
+    // A float whose value cannot change what is allocated, so it is left out of the call's
+    // signature. Otherwise Adam's bias correction, for example, would make each step's call a new
+    // one.
     bool value_is_irrelevant = false;
     bool is_generator = false;
   };
@@ -27,13 +28,13 @@ struct OpTraits {
   [[nodiscard]] Arguments arguments(const c10::Stack& stack) const {
     return torch::jit::last(stack, parameters.size());
   }
-  // Replaces the arguments on the stack.
+  // Replaces the arguments on the stack with the results.
   void give(c10::Stack& stack, c10::Stack results) const;
 
   [[nodiscard]] OpKind kind() const { return {elementwise, !returned.empty() && returned[0] >= 0}; }
   [[nodiscard]] MathFlags flags() const;
   [[nodiscard]] OpCall describe(Arguments arguments) const;
-  // Equal for two calls exactly when describe() is, and much cheaper.
+  // Appends a key that is equal for two calls exactly when describe() is, and much cheaper to make.
   void append_key(Arguments arguments, std::string& key) const;
 
   c10::OperatorHandle handle;

@@ -1,5 +1,5 @@
-// What lies between torch.lstm, torch.gru or torch.rnn_* and aten::_cudnn_rnn. In a CUDA build that
-// code calls cuDNN, and a CPU build does not have it.
+// Reimplements the host code between torch.lstm, torch.gru or torch.rnn_* and aten::_cudnn_rnn. A
+// CUDA build's version calls cuDNN, and a CPU build has none.
 #include <ATen/native/RNN.h>
 #include <ATen/ops/_cudnn_init_dropout_state.h>
 #include <ATen/ops/_cudnn_rnn.h>

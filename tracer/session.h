@@ -1,3 +1,4 @@
+// The state of the trace in progress that every kernel can reach, and the way to refuse a program.
 #pragma once
 
 #include <string>

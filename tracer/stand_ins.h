@@ -1,3 +1,5 @@
+// Learns an op's result shapes or values by running it on meta or CPU tensors, which stand in for
+// the device's.
 #pragma once
 
 #include <ATen/PythonTorchFunctionTLS.h>
@@ -8,7 +10,6 @@
 #include "ops/footprint_model.h"
 #include "tracer/op_traits.h"
 
-// Runs an op on other tensors in place of the device's, to learn shapes or values.
 namespace memplan::tracer {
 
 // Hides the tracer's own ops from autograd, autocast and the script's modes.
@@ -36,13 +37,13 @@ c10::Stack call_with(const OpTraits& op, Arguments arguments, c10::Device device
 at::Tensor meta_like(const at::Tensor& tensor);
 at::Tensor host_zeros(c10::ScalarType dtype, c10::IntArrayRef sizes, c10::IntArrayRef strides);
 
-// The results of a stand-in call, as the device would hold them.
+// Describes the results of a stand-in call as they would be on the device.
 Value::List describe_results(const OpTraits& op, const c10::Stack& results, bool ran_on_host);
 
-// From the op's meta kernel or, if it has none, from its CPU kernel run on zeros.
+// Describes the op's results, from its meta kernel or else from its CPU kernel run on zeros.
 Value::List infer_results(const OpTraits& op, Arguments arguments);
 
-// The modelled cost of a described call. It needs no takeover.
+// The modelled cost of a described call. It works without the virtual device.
 OpCost model_call(const OpCall& call, const Target& target);
 
 }  // namespace memplan::tracer

@@ -1,3 +1,4 @@
+// The virtual device's generic kernel.
 #pragma once
 
 #include <memory>
@@ -15,7 +16,7 @@ class TracedOp {
  public:
   explicit TracedOp(const c10::OperatorHandle& op) : handle_(op) {}
 
-  // The whole kernel: footprint and values.
+  // Runs the whole kernel: it allocates the footprint, and then gives the results their values.
   void operator()(c10::Stack& stack);
 
   // Allocates the footprint and returns the results, whose values are left to the caller.

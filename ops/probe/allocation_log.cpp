@@ -25,7 +25,8 @@ void AllocationLog::reportMemoryUsage(void* pointer, std::int64_t change, std::s
   if (device.type() != device_.type()) return;
   finish();
   if (change > 0) {
-    // CUDA reports the rounded block, so the request is read from the running total.
+    // CUDA reports the block's rounded size, so the requested size is taken from the change in the
+    // allocator's total.
     const Bytes bytes =
         device.is_cpu() ? change : stats_of(device_).requested_bytes[0].current - requested_;
     requested_ += bytes;

@@ -1,3 +1,4 @@
+// Turns the allocations and frees of one real call of an op into the steps of a footprint.
 #pragma once
 
 #include <c10/core/Allocator.h>
@@ -8,7 +9,7 @@
 
 namespace memplan {
 
-// Hears of each allocation and free on one device, through LibTorch's profiler hook.
+// LibTorch's profiler hook tells it of each allocation and free on one device.
 class AllocationLog final : public c10::MemoryReportingInfoBase {
  public:
   // `operands` are the blocks that exist already and that the op might free.
@@ -22,7 +23,8 @@ class AllocationLog final : public c10::MemoryReportingInfoBase {
   }
   [[nodiscard]] bool memoryProfilingEnabled() const override { return true; }
 
-  // Notes a release of cached memory that no allocation has followed.
+  // Call it after the op. It adds a step if the allocator has released cached memory since the last
+  // allocation or free.
   void finish();
 
   [[nodiscard]] const std::vector<Step>& steps() const { return steps_; }

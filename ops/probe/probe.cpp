@@ -41,13 +41,15 @@ void clear_blas_workspaces() {
   reinterpret_cast<void (*)()>(function)();
 }
 
-// Floats are 0.5 and the rest 0, which is a valid probability, divisor and index.
+// Made-up operands. Floats are 0.5, which is a valid probability and divisor. The rest are 0, which
+// is a valid index.
 class Operands {
  public:
   Operands(const OpCall& call, const c10::FunctionSchema& schema, c10::Device device)
       : device_(device) {
     for (std::size_t i = 0; i < call.arguments.size(); ++i) {
-      // The tensors of a list overlap, so an optimizer's lists cost one parameter, not a model.
+      // The tensors of a list share one storage, so an optimizer's lists take the memory of one
+      // parameter rather than of the model.
       Bytes largest = 0;
       for_each_tensor(call.arguments[i],
                       [&](const TensorSpec& t) { largest = std::max(largest, t.storage_bytes()); });
@@ -107,7 +109,8 @@ TensorSpec locate(const at::Tensor& result, const AllocationLog& log, const Oper
   throw Unsupported("it returns a view of an argument, which a footprint cannot express");
 }
 
-// Replaces the allocations of cuBLAS's persistent blocks with steps, and renumbers the others.
+// Turns the allocations of cuBLAS's persistent blocks into kBlas and kBlasLt steps, and renumbers
+// the other blocks.
 void mark_blas_steps(Footprint& footprint, const BlasWorkspaces& workspaces) {
   std::set<int> accounted;
   for (const Step& step : footprint.steps) {
@@ -135,7 +138,8 @@ void mark_blas_steps(Footprint& footprint, const BlasWorkspaces& workspaces) {
   }
 }
 
-// A cuDNN convolution frees its workspace before anything else happens, and can do with less.
+// Marks each block that is freed in the very next step. In a cuDNN convolution that is the
+// workspace, and cuDNN can make do with a smaller one.
 void mark_optional_workspaces(Footprint& footprint) {
   int block = 0;
   for (std::size_t i = 0; i + 1 < footprint.steps.size(); ++i) {

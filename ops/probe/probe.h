@@ -1,3 +1,4 @@
+// Measures an op's footprint and time on a real device.
 #pragma once
 
 #include <c10/core/Device.h>
@@ -13,10 +14,10 @@ struct Measurement {
   double seconds = 0;
 };
 
-// Runs one op for real, on operands of its own, and records what it allocates. `workspaces` tells
-// cuBLAS's persistent blocks from the op's. Throws whatever the op throws, and Error if memory ran
-// short. It moves the process's memory statistics and random state, and a bad call can poison
-// its CUDA context: call it in a process of its own.
+// Runs one op for real, on operands that it makes itself, and records what it allocates.
+// `workspaces` has the sizes by which it recognises cuBLAS's persistent blocks. Throws whatever the
+// op throws, and Error if memory ran short. Call it in a process of its own: it changes the
+// process's memory statistics and random state, and a bad call can leave the CUDA context unusable.
 Measurement measure(const OpCall& call, c10::Device device, const BlasWorkspaces& workspaces);
 
 }  // namespace memplan

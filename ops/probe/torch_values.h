@@ -1,3 +1,5 @@
+// Converts between LibTorch's values and those of ops/, which need no torch. The probe and the
+// tracer share it.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -6,7 +8,6 @@
 
 #include "ops/op_call.h"
 
-// Between LibTorch's values and the plain ones. The probe and the tracer share it.
 namespace memplan {
 
 using Arguments = c10::ArrayRef<c10::IValue>;
@@ -15,7 +16,7 @@ using Arguments = c10::ArrayRef<c10::IValue>;
 DType to_dtype(c10::ScalarType type);
 inline c10::ScalarType to_scalar_type(DType dtype) { return static_cast<c10::ScalarType>(dtype); }
 
-// Kernels choose by a pointer's alignment, up to 32 bytes, and by nothing else in its offset.
+// The offset in elements, modulo 32 bytes. Only that alignment can affect which kernel runs.
 inline std::int64_t aligned_offset(const at::Tensor& tensor) {
   const auto item = static_cast<std::int64_t>(tensor.itemsize());
   return tensor.storage_offset() * item % 32 / item;
@@ -35,12 +36,12 @@ c10::Storage make_storage(Bytes bytes, c10::Allocator* allocator);
 c10::IValue from_value(const Value& value, const c10::Type& type,
                        const std::function<at::Tensor(const TensorSpec&)>& make_tensor);
 
-// "aten::add.Tensor"; empty if this torch has no such op.
+// Takes a name such as "aten::add.Tensor". Empty if this torch has no such op.
 std::optional<c10::OperatorHandle> find_op(std::string_view name);
 // Throws BadInput unless this torch has the op, with that many arguments.
 c10::OperatorHandle op_of(const OpCall& call);
 
-// For each result, the argument that the schema says it is, or -1.
+// For each result, the index of the argument that it returns according to the schema, or -1.
 std::vector<int> returned_arguments(const c10::FunctionSchema& schema);
 
 template <class Visit>

@@ -7,7 +7,7 @@ namespace memplan::bindings {
 void translate_errors() {
   py::register_local_exception_translator([](std::exception_ptr thrown) {
     const auto raise = [](const char* name, const std::string& message) {
-      // A message may quote a damaged file.
+      // A message may quote a damaged file, and so need not be valid UTF-8.
       const auto text = py::reinterpret_steal<py::object>(
           PyUnicode_DecodeUTF8(message.data(), std::ssize(message), "replace"));
       PyErr_SetObject(py::module_::import("memplan.errors").attr(name).ptr(), text.ptr());

@@ -118,7 +118,7 @@ py::dict describe_estimates(const Trace& trace, std::optional<std::size_t> step)
                   "parameter_order"_a = all.parameter_order);
 }
 
-// Apart from the rest, since a step has many thousands of ops and few callers want them.
+// A separate call, because a step has many thousands of ops and few callers want them.
 py::list describe_op_estimates(const Trace& trace, std::optional<std::size_t> step) {
   py::list ops;
   for (const auto& [site, each] : estimate(trace, step).ops)

@@ -1,3 +1,4 @@
+// Lets C++ look measurements up in the cache, which Python keeps.
 #pragma once
 
 #include "ops/footprint_model.h"
@@ -8,7 +9,7 @@ namespace memplan::bindings {
 
 // `find` gives a call's (first, steady) footprints as text and its seconds, or None.
 inline MeasurementLookup lookup_through(py::function find) {
-  // Never released: the tracer outlives the interpreter.
+  // The reference is leaked on purpose, because the tracer outlives the interpreter.
   return [find = find.release()](const std::string& call) -> std::optional<OpCost> {
     const py::gil_scoped_acquire gil;
     const auto found =

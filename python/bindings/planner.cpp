@@ -63,7 +63,7 @@ class Planner {
 
 using PlainLoad = std::pair<std::array<double, kPeriods * kLanes>, std::vector<double>>;
 
-// The search alone, for holding it against an exact solver.
+// Runs the search by itself, so that tests can compare it with an exact solver.
 std::optional<Picks> choose(const PlainLoad& fixed,
                             const std::vector<std::vector<PlainLoad>>& groups,
                             std::vector<double> capacities) {
@@ -81,7 +81,8 @@ void bind_planner(py::module_& module) {
   py::class_<Planner>(module, "Planner")
       .def(py::init<const Trace&, const py::object&, const py::object&, bool>(),
            py::keep_alive<1, 2>())
-      .def("fastest", &Planner::fastest, "budget"_a, "host_budget"_a, "effort"_a = kDefaultMovesPerGroup)
+      .def("fastest", &Planner::fastest, "budget"_a, "host_budget"_a,
+           "effort"_a = kDefaultMovesPerGroup)
       .def("leanest", &Planner::leanest)
       .def("untouched", &Planner::untouched)
       .def_property_readonly("leaves_gradients_alone", &Planner::leaves_gradients_alone);

@@ -1,9 +1,9 @@
+// Converts a GPU profile from and to memplan._formats.gpu_profile.GpuProfile.
 #pragma once
 
 #include "ops/gpu_profile.h"
 #include "python/bindings/records.h"
 
-// In Python, a GPU profile is memplan._formats.gpu_profile.GpuProfile.
 namespace memplan::bindings {
 
 template <>

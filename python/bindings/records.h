@@ -1,10 +1,10 @@
+// Moves plain structs between C++ and Python by the names of their fields, never by position.
 #pragma once
 
 #include <vector>
 
 #include "python/bindings/topics.h"
 
-// Moves plain structs between C++ and Python by the names of their fields, never by position.
 namespace memplan::bindings {
 
 // A specialisation lists a struct's fields: `static void visit(auto& record, const auto& field)`

@@ -1,3 +1,4 @@
+// The scenario that Python passes to each binding that replays a trace.
 #pragma once
 
 #include "memory/prediction.h"

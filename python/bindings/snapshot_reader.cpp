@@ -140,7 +140,8 @@ class SnapshotReader {
       frames_{"frames"}, pool_{"pool_id"}, requested_{"requested_size"}, state_{"state"};
 };
 
-// A snapshot does not name its torch, whose release decides ties between free blocks.
+// A snapshot does not say which torch made it, and releases break ties between free blocks
+// differently. So this picks the release whose replay matches the recorded addresses for longest.
 TorchVersion likeliest_release(const Trace& trace, const std::string& settings) {
   const auto agreement = [&](TorchVersion torch) {
     const Placement placed = place(trace, {.config = parse_allocator_config(settings, torch)});

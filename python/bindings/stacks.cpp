@@ -30,7 +30,7 @@ std::string op_in(std::string_view function) {
 
 Phase nested(Phase outer, Phase inner) {
   if (outer == Phase::kBackward && inner == Phase::kForward) return Phase::kRecompute;
-  // An optimizer may run a closure, or run from a hook.
+  // An optimizer may run a closure, or be run by a hook. In both cases the inner phase counts.
   const bool yields = outer == Phase::kOther || inner == Phase::kOptimizer ||
                       (outer == Phase::kOptimizer && inner != Phase::kSetup);
   return yields ? inner : outer;

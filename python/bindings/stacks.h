@@ -1,3 +1,4 @@
+// Reads the stacks that PyTorch's memory snapshots record.
 #pragma once
 
 #include <map>
@@ -14,26 +15,27 @@ namespace memplan::bindings {
 // Works out an allocation's site from a recorded stack, innermost frame first.
 class StackReader {
  public:
-  // `describe_file` is memplan._sources.describe_recorded.
+  // `describe_file` is memplan._base.sources.describe_recorded.
   StackReader(Tables& tables, py::function describe_file)
       : tables_(tables), describe_file_(std::move(describe_file)) {}
 
   // `frames` is a list of dicts as in PyTorch's snapshots, or null.
   void read(PyObject* frames, HistoryEntry& entry);
-  // An allocation with no Python frame among others that have some was made on autograd's thread.
+  // Marks as backward the allocations that have no Python frame, if others have some. Those were
+  // made on autograd's thread.
   void mark_backward(std::vector<HistoryEntry>& entries);
   [[nodiscard]] bool saw_python() const { return saw_python_; }
 
  private:
   struct File {
-    std::string shown;  // empty for machinery
+    std::string shown;  // empty for a file that reports do not name
     std::string role;
     std::unordered_map<long, TextId> lines;
   };
 
   struct Frame {
     PyObject* object = nullptr;
-    std::optional<Phase> phase{};  // that it shows the program to be in
+    std::optional<Phase> phase{};  // the phase that this frame implies, if any
     TextId op = 0;
     TextId line = 0;
     bool is_python = false;
@@ -50,7 +52,7 @@ class StackReader {
   py::str line_key_{"line"};
   py::str name_key_{"name"};
   std::map<std::string, File, std::less<>> files_;
-  // By address: a snapshot mostly shares its frames among its stacks.
+  // A cache, indexed by a frame's address. A snapshot's stacks share most of their frames.
   std::vector<Frame> recent_frames_{std::size_t{1} << 14U};
   bool saw_python_ = false;
 };

@@ -1,9 +1,9 @@
+// Converts a survey from and to the types of memplan._formats.survey.
 #pragma once
 
 #include "core/survey.h"
 #include "python/bindings/records.h"
 
-// In Python, these are the types of memplan._formats.survey.
 namespace memplan::bindings {
 
 template <>

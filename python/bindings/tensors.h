@@ -1,3 +1,5 @@
+// Takes tensors and storages from Python. They arrive as their `_cdata` addresses, so that the
+// build needs none of torch's Python headers.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -5,8 +7,6 @@
 #include <bit>
 #include <cstdint>
 
-// Tensors and storages arrive as their `_cdata`, which spares the build all of torch's Python
-// headers.
 namespace memplan::bindings {
 
 inline at::Tensor tensor_at(std::uintptr_t cdata) {

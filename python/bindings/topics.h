@@ -1,10 +1,11 @@
+// Declares the function that binds each topic. The first group makes up `_core`, which needs no
+// torch. The second makes up `_tracer`, which links to torch. The two modules pass each other only
+// plain Python values.
 #pragma once
 
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-// Two extension modules: `_core` needs no torch, and `_tracer` links to it. They pass each other
-// only plain Python values.
 namespace memplan::bindings {
 
 namespace py = pybind11;

@@ -55,7 +55,8 @@ void transfer(const py::handle& to, const py::handle& from, const PyStream* stre
   DeviceView target = view_of(to, stream);
   DeviceView source = view_of(from, stream);
   if (target.read_only) throw BadInput("the destination is read-only");
-  // Foreign arrays have no pointer type, and bytes stand for anything.
+  // Reinterpret the source if the types differ only in that one is a pointer type, which foreign
+  // arrays lack, or if either side is raw bytes.
   const auto is_raw = [](const DeviceView& v) { return v.array.type().dtype == DType::kU8; };
   rt::Array& read = source.array;
   const rt::ElementType type = target.array.type();

@@ -96,8 +96,8 @@ py::capsule to_dlpack(DeviceView view, std::optional<std::intptr_t> stream,
   return finish(std::make_unique<Export<DLManagedTensor>>(view));
 }
 
-// Its consumers never say when they are done, so the memory stays in place for the rest of its
-// life.
+// Consumers of CUDA's array interface never say when they are done, so the memory can never be
+// moved again.
 py::dict array_interface(const DeviceView& view) {
   const rt::Array& array = view.array;
   const char* typestr = facts_of(array.type()).typestr;
@@ -172,7 +172,8 @@ int work_stream(DLDeviceType type, std::int32_t index, void** out) noexcept {
       [&] { *out = type == kDLCUDA ? current_stream(rt::cuda_device(index)).handle() : nullptr; });
 }
 
-// It lends no borrowed views, since only an export with an end can keep a block in place.
+// It offers no borrowed views. A block is kept in place until its export is deleted, and a borrowed
+// view is never deleted.
 DLPackExchangeAPI exchange_table{{{DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION}, nullptr},
                                  allocate_tensor,
                                  export_tensor,

@@ -160,8 +160,8 @@ DeviceView view_of(const py::handle& source, const PyStream* stream) {
 }
 
 void keep_until_done(DeviceView view) {
-  // Guarded by the GIL. Releasing an array may run Python code, so that happens apart from the
-  // list.
+  // Guarded by the GIL. Releasing an array may run Python code that comes back here, so the arrays
+  // are taken out of the list first.
   static auto* const kept = new std::vector<DeviceView>;
   std::vector<DeviceView> all = std::exchange(*kept, {});
   all.push_back(std::move(view));

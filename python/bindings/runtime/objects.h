@@ -1,3 +1,4 @@
+// The runtime's values as Python holds them, and what the files of `_runtime` share.
 #pragma once
 
 #include <optional>
@@ -6,12 +7,11 @@
 #include "python/bindings/topics.h"
 #include "runtime/array.h"
 
-// The runtime's values as Python holds them.
 namespace memplan::bindings {
 
 namespace rt = runtime;
 
-// memplan.runtime.Device: where memory lies. Naming one loads nothing.
+// memplan.runtime.Device, which says where memory lies. Constructing one does not load the driver.
 struct Place {
   enum class Type : std::uint8_t { kCuda, kEmulated, kCpu, kPinned };
 
@@ -29,7 +29,7 @@ struct Place {
   bool operator==(const Place&) const = default;
 };
 
-// These two can be freed by hand.
+// A stream or an event, which Python can free before the object itself goes.
 template <class T>
 struct Freeable {
   std::optional<T> held;
@@ -51,7 +51,7 @@ struct DeviceArray : DeviceView {};
 // This thread's innermost `with stream:` on that device, or else its default stream.
 rt::Stream current_stream(rt::Device& device);
 
-// From one of ours, NumPy's, torch's, or a name.
+// Takes a dtype of the runtime, of NumPy or of torch, or a dtype's name.
 rt::ElementType element_type_from(const py::handle& dtype);
 rt::Shape shape_from(const py::handle& size_or_sizes);
 
@@ -71,7 +71,7 @@ DeviceView view_of(const py::handle& source, const PyStream* stream = nullptr);
 // Keeps a foreign array alive until the work queued on it is over.
 void keep_until_done(DeviceView view);
 
-// Between any two things that view_of takes. With no stream, it waits for the copy.
+// Copies between any two things that view_of takes. With no stream, it waits for the copy.
 void transfer(const py::handle& to, const py::handle& from, const PyStream* stream);
 
 void bind_places(py::module_& module);
