@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import io
 import itertools
+import marshal
 import pickle
 import sys
 import types
@@ -164,6 +165,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: object) -> Any:
         if isinstance(value, torch.Tensor):
             return self._reduce_tensor(value)
+        if isinstance(value, types.CodeType):
+            # Cloudpickle may drop the name of the code's file, which reports need for their lines.
+            return marshal.loads, (marshal.dumps(value),)
         if isinstance(value, types.ModuleType):
             self.modules.add(value.__name__)
         elif isinstance(value, type | types.FunctionType):
