@@ -146,8 +146,9 @@ def plan_with(model, recompute=(), offload=()):
 
 def check(model, device, seed, gradients=gradients):
     rng, x = random.Random(seed), torch.randn(SIDE, SIDE, device=device)
+    expected = gradients(copy.deepcopy(model.to(device)), x.clone())
     with torch.autograd.profiler.profile() as run:
-        expected = gradients(copy.deepcopy(model.to(device)), x.clone())
+        copy.deepcopy(model)(x.clone())
     counts = collections.Counter(op.name.removeprefix("aten::") for op in run.function_events)
     ops = [f"{name}#{i}" for name, count in (counts | collections.Counter(saved=200)).items() for i in range(count)]
     values = [op + suffix for op in ops for suffix in ("", ".1", "<0", "<1")]
@@ -294,6 +295,7 @@ def gradients_with_habits(model, x):
         results.append([each.detach().clone() for each in found])
         if create_graph:
             loss = loss + sum(each.square().sum() for each in found)
+    assert all(each.isfinite().all() for found in results for each in found)
     return results, dict(model.state_dict())
 
 

@@ -1,6 +1,7 @@
 """After a write between the forward and the backward pass, a plan gives what autograd gives, or an error."""
 
 import copy
+import gc
 import threading
 import warnings
 
@@ -201,8 +202,8 @@ def test_a_write_on_another_stream():
 
 
 def test_the_thread_is_left_as_it_was_once_the_graph_is_gone(torch_device):
+    gc.collect()  # an earlier test's graph would keep the dispatch key on
     model = three_layers(torch_device)
-    torch.ones(1)
     before = torch._C._dispatch_tls_local_include_set()
     with plan_with(model, ["add#0"]).apply(model):
         loss_of(model).backward()

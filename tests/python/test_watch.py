@@ -1,11 +1,14 @@
 """A watch reports each use of a storage before it happens, and changes nothing else."""
 
+import gc
+
+import memplan
 import pytest
 import torch
 import torch.nn.functional as F
 from memplan._native import _tracer
 from memplan._torch.internals import unobserved
-from planned import Model, assert_same, train
+from planned import VOCABULARY, Model, assert_same, next_token_loss, train
 from torch.multiprocessing.reductions import StorageWeakRef
 
 
@@ -105,6 +108,7 @@ def test_entries_are_weak_and_can_be_replaced_or_cleared(torch_device, watching)
 
 
 def test_watches_coexist_and_leave_the_thread_as_it_was(watching):
+    gc.collect()  # an earlier test's graph would keep the dispatch key on
     x, uses = torch.ones(4), []
     before = torch._C._dispatch_tls_local_include_set()
     first, first_uses = watching(x)
@@ -131,3 +135,26 @@ def test_training_is_the_same_under_a_watch(torch_device, watching, autocast):
         results.append(train(model, torch.optim.AdamW(model.parameters()), steps=2, autocast=autocast))
     assert uses
     assert_same(*results)
+
+
+def test_a_trace_is_the_same_under_a_watch():
+    model = Model()
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def step(model, optimizer, is_watched):
+        uses = []
+        watch = _tracer.Watch(lambda *use: uses.append(use))
+        if is_watched:
+            watch.add(model.head.weight._cdata, 0, True)
+            watch.arm()
+        next_token_loss(model, torch.randint(VOCABULARY, (3, 20), device="cuda")).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        watch.close()
+        assert bool(uses) == is_watched
+
+    plain, watched = (
+        memplan.trace(model, optimizer, lambda m, o, each=each: step(m, o, each), gpu="h100", steps=2).to_dict()
+        for each in (False, True)
+    )
+    assert watched == plain
