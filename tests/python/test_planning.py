@@ -21,6 +21,7 @@ from memplan._gpus.catalog import find_gpu
 from memplan._native import _core
 from memplan._planning.validator import check_against_survey
 from memplan._planning.verification import difference
+from memplan._worker.on_gpu.sampling import shorten
 from planned import VOCABULARY, Model, assert_same, next_token_loss, plan_for
 
 MIB = 1 << 20
@@ -343,6 +344,29 @@ def test_a_plan_verifies_on_the_gpu(planned, memplan_cli, habit, layers, budget)
     assert found["differences"]["gradients"] < 1e-4 and found["peak_reserved"] == pytest.approx(
         plan["predicted"]["peak_reserved"], rel=0.01
     )
+
+
+@pytest.mark.parametrize("container", [torch.nn.ModuleList, lambda layers: torch.nn.Sequential(*layers)])
+def test_a_model_is_cut_down_to_its_first_layers(container):
+    layers = [torch.nn.Linear(4, 4) for _ in range(5)]
+    layers[4].bias = layers[0].bias
+    model = torch.nn.Sequential(torch.nn.Linear(2, 4), container(layers), torch.nn.Linear(4, 3))
+    shorten(model, 2)
+    assert [name for name, _ in model.named_parameters() if name.endswith("weight")] == [
+        "0.weight", "1.0.weight", "1.1.weight", "2.weight"
+    ]  # fmt: skip
+    assert [layer.weight.numel() for layer in layers] == [16, 16, 0, 0, 0] and layers[0].bias.numel() == 4
+
+
+@pytest.mark.gpu
+def test_a_model_that_does_not_fit_unplanned_is_verified_scaled_down(memplan_cli, write_script):
+    # The weights alone take 1.3 GiB.
+    small_gpu = "torch.cuda.set_per_process_memory_fraction(2**30 / torch.cuda.mem_get_info()[1])\n"
+    script = write_script(small_gpu + SCRIPT.replace("LAYERS", "40"))
+    memplan_cli("plan", "--gpu", "h100", "--budget", "700MiB", "-o", "plan.json", script, 512)
+    found = memplan_cli("verify", "plan.json", script, 512).report
+    assert found["passed"] and found["differences"]["gradients"] < 1e-4 and found["peak_reserved"] <= 700 * MIB
+    assert any("have 2 layers" in note for note in found["assumptions"])
 
 
 @pytest.mark.gpu

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from memplan._base.patching import Function, wrap
 from memplan._executor.attach import attach
 from memplan._executor.executor import Executor
+from memplan._executor.loading import Loader
 from memplan._executor.paged import Paged
 from memplan._formats.job import Samples, VerificationJob
 from memplan._formats.plan import PlanData
@@ -29,15 +31,34 @@ def _sample(tensor: torch.Tensor) -> torch.Tensor:
     return flat[:: max(1, len(flat) // _SAMPLES) | 1].cpu().double()
 
 
-def _shorten(model: nn.Module, layers: int) -> None:
-    """Drops all but the first few of each list of like layers."""
-    for module in list(model.modules()):
-        if isinstance(module, nn.ModuleList) and len(module) > layers and len({repr(layer) for layer in module}) == 1:
-            for parameter in module[layers:].parameters():
-                if not isinstance(parameter, Paged):
-                    parameter.data = parameter.new_empty(0)
-            del module[layers:]
-            return
+def _like_layers(container: nn.Module) -> list[int]:
+    """The positions of the layers with weights that it has most of."""
+    positions = collections.defaultdict(list)
+    for position, layer in enumerate(container if isinstance(container, nn.ModuleList | nn.Sequential) else ()):
+        if next(layer.parameters(), None) is not None:
+            positions[repr(layer)].append(position)
+    return max(positions.values(), key=len, default=[])
+
+
+def shorten(model: nn.Module, layers: int) -> None:
+    """Drops all but the first few of the model's repeated layers. The other modules keep their names."""
+    for container in list(model.modules()):
+        like = _like_layers(container)
+        if len(like) <= layers or (isinstance(container, nn.ModuleList) and len(like) < len(container)):
+            continue
+        assert isinstance(container, nn.ModuleList | nn.Sequential)
+        before = list(model.parameters())
+        if isinstance(container, nn.ModuleList):
+            del container[layers:]
+        else:
+            for position in like[layers:]:
+                container[position] = nn.Identity()
+        # The optimizer still refers to the dropped weights, so their memory has to be taken from them.
+        kept = set(map(id, model.parameters()))
+        for parameter in before:
+            if id(parameter) not in kept and not isinstance(parameter, Paged):
+                parameter.data = parameter.new_empty(0)
+        return
 
 
 class Sampler:
@@ -46,6 +67,9 @@ class Sampler:
     def __init__(self, job: VerificationJob, finish: Callable[[Samples], None]) -> None:
         unplanned = replace(PlanData.blank(), models=job.plan.models, inputs=job.plan.inputs)
         self._executor = Executor(job.plan if job.is_planned else unplanned)
+        if job.layers and not self._executor.loader:
+            # The script builds the whole model, which may not fit until it has been cut down.
+            self._executor.loader = Loader(self._executor.link_for)
         self._layers, self._steps_left, self._finish = job.layers, job.steps, finish
         self._losses: list[float] = []
         self._gradients: dict[str, torch.Tensor] = {}
@@ -58,7 +82,7 @@ class Sampler:
     def _name(self, model: nn.Module) -> str | None:
         name = self._executor.name_for(model)
         if name and self._layers:
-            _shorten(model, self._layers)
+            shorten(model, self._layers)
         return name
 
     def _adopt(self, adopt: Function, model: nn.Module, name: str) -> None:
