@@ -1,0 +1,59 @@
+"""Runs generated training programs under every measure, and lists those that a plan changed.
+
+python bench/generated_programs.py --programs 2000 --jobs 8 --device cpu --seed 0
+python bench/generated_programs.py --show 17     prints one program's habits, and runs it again
+"""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import multiprocessing
+import os
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import torch
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests/python"))
+from generated.measures import MEASURES
+from generated.program import Program
+from generated.trial import Trial, table, trials_of
+
+
+def run_seed(device: str, measures: list[str] | None, seed: int) -> list[Trial]:
+    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+    torch.set_num_threads(1)
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    return trials_of(Program.draw(seed), torch.device(device), measures)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--programs", type=int, default=2000)
+    parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--seed", type=int, default=0, help="that of the first program; the others count on from it")
+    parser.add_argument("--measures", nargs="+", choices=MEASURES, help="only the runs that have one of these")
+    parser.add_argument("--show", type=int, metavar="SEED")
+    options = parser.parse_args()
+    run = functools.partial(run_seed, options.device, options.measures)
+    trials: list[Trial] = []
+    if options.show is not None:
+        print(Program.draw(options.show), Program.draw(options.show).source(), sep="\n\n")
+        trials = run(options.show)
+        for trial in trials:
+            print(trial, *([trial.detail] if trial.verdict in ("crashed", "invalid") else []), sep="\n")
+    else:
+        with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
+            for found in pool.map(run, range(options.seed, options.seed + options.programs)):
+                trials += found
+                for failure in (trial for trial in found if trial.is_failure):
+                    print(failure, flush=True)
+    print(table(trials))
+    return int(any(trial.is_failure for trial in trials))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

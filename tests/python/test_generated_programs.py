@@ -1,0 +1,68 @@
+"""Under any plan, a generated program observes what it would with no plan, or is refused."""
+
+import collections
+
+import pytest
+import torch
+from generated.habits import HABITS
+from generated.measures import MEASURES
+from generated.program import SETUP, Program
+from generated.trial import first_difference, table, trials_of
+from memplan._executor.activations import _Trip
+from memplan._executor.chunk import Chunk
+from memplan._executor.paged import Spent
+from memplan._executor.tiled_loss import Loss
+from memplan._executor.weights import Pager
+
+CPU = torch.device("cpu")
+# These compute the same numbers in another way.
+NEUTRAL = {"closure", "forward_called_directly", "own_checkpoint", "resume_from_checkpoint", "zero_before_backward", "zero_in_place"}  # fmt: skip
+# For each measure, a method that only it calls, or an op that only it runs this often.
+METHODS = {
+    "offload": (_Trip, "fetch"),
+    "weights_on_host": (Pager, "fill"),
+    "gradients_on_host": (Chunk, "send_gradients"),
+    "state_on_host": (Chunk, "adopt_state"),
+    "update_in_backward": (Spent, "of"),
+    "cpu_update": (Chunk, "update_on_cpu"),
+    "overlapped_update": (Chunk, "overlap_update"),
+    "chunked_loss": (Loss, "sweep"),
+}
+OPS = {"recompute": "addmm", "fused_adam": "_fused_adamw_", "token_chunks": "silu", "micro_batches": "tanh"}
+
+
+def test_a_seeded_sample_is_equal_or_refused(torch_device):
+    trials = [trial for seed in range(len(HABITS)) for trial in trials_of(Program.draw(seed), torch_device)]
+    print(table(trials))
+    failures = [str(trial) for trial in trials if trial.is_failure]
+    assert not failures, "\n".join(["to run one again: bench/generated_programs.py --show SEED", *failures])
+    equal = [trial for trial in trials if trial.verdict == "equal"]
+    assert {name for trial in equal for name in trial.program.habits} == set(HABITS)
+    assert len(equal) > 0.75 * len(trials)
+    for measure in MEASURES:
+        verdicts = collections.Counter(trial.verdict for trial in trials if trial.measures == (measure,))
+        assert verdicts["equal"] > verdicts.total() / 3, measure
+
+
+@pytest.mark.parametrize("name", sorted(HABITS))
+def test_each_habit_changes_what_the_program_observes(name):
+    start = SETUP if HABITS[name].is_setup else 1
+    plain, with_habit = (Program(0, habits, "adamw").run(CPU) for habits in ({}, {name: start}))
+    assert bool(first_difference(with_habit, plain, 0)) == (name not in NEUTRAL)
+
+
+@pytest.mark.parametrize("measure", MEASURES)
+def test_each_measure_takes_effect(monkeypatch, measure):
+    calls = []
+    if measure in METHODS:
+        original = getattr(*METHODS[measure])
+        monkeypatch.setattr(*METHODS[measure], lambda *args: calls.append(1) or original(*args))
+
+    def count(measures):
+        calls.clear()
+        with torch.autograd.profiler.profile(enabled=measure in OPS) as profile:
+            for seed in range(2):
+                Program(seed, {}, "adamw").run(CPU, measures)
+        return sum(op.name == f"aten::{OPS[measure]}" for op in profile.function_events) if profile else len(calls)
+
+    assert count(()) < count((measure,))
