@@ -7,11 +7,15 @@ python bench/generated_programs.py --show 17     prints one program's habits, an
 from __future__ import annotations
 
 import argparse
+import faulthandler
 import functools
 import multiprocessing
 import os
 import sys
-from concurrent.futures import ProcessPoolExecutor
+import threading
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 
 import torch
@@ -24,9 +28,24 @@ from generated.trial import Trial, table, trials_of
 
 def run_seed(device: str, measures: list[str] | None, seed: int) -> list[Trial]:
     os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+    faulthandler.enable()
     torch.set_num_threads(1)
     torch.use_deterministic_algorithms(True, warn_only=True)
     return trials_of(Program.draw(seed), torch.device(device), measures)
+
+
+class Child(threading.local):
+    """A process for each thread, so that one that dies is known by its seed and the others go on."""
+
+    pool: ProcessPoolExecutor | None = None
+
+    def run(self, function: Callable[[int], list[Trial]], seed: int) -> list[Trial]:
+        self.pool = self.pool or ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        try:
+            return self.pool.submit(function, seed).result()
+        except BrokenProcessPool:
+            self.pool = None
+            return [Trial(Program.draw(seed), ("unknown",), "crashed", "its process died, perhaps of an earlier seed")]
 
 
 def main() -> int:
@@ -46,8 +65,9 @@ def main() -> int:
         for trial in trials:
             print(trial, *([trial.detail] if trial.verdict in ("crashed", "invalid") else []), sep="\n")
     else:
-        with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
-            for found in pool.map(run, range(options.seed, options.seed + options.programs)):
+        with ThreadPoolExecutor(options.jobs) as threads:
+            seeds = range(options.seed, options.seed + options.programs)
+            for found in threads.map(functools.partial(Child().run, run), seeds):
                 trials += found
                 for failure in (trial for trial in found if trial.is_failure):
                     print(failure, flush=True)
