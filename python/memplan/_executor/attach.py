@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -13,10 +14,14 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from memplan._base.errors import BadInput
 from memplan._base.patching import Function
+from memplan._executor import structure
 from memplan._executor.executor import Executor
+from memplan._executor.script_line import warn
+from memplan._executor.shared_hooks import SharedHooks
 from memplan._executor.weights import page_in
 from memplan._formats.plan import PlanData
 from memplan._torch.internals import set_allocator
+from memplan._torch.modules import uncompiled
 from memplan._torch.patches import intercept_every_call, intercept_new_optimizers
 
 _planned = WeakIdKeyDictionary()
@@ -30,8 +35,29 @@ def _wrong_model(plan: PlanData, model: nn.Module) -> str:
     )
 
 
+def _warn_of_copy(call: Function, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """A copy of a planned model is an ordinary model. That suits an average or a teacher, but not further training."""
+    if type(module) in _kinds and module.training and torch.is_grad_enabled() and module not in _compared:
+        _compared[module] = True
+        signatures = {each.signature for executor in _applied.members for each in executor.plan.models}
+        trains = any(parameter.requires_grad for parameter in module.parameters())
+        if module not in _planned and trains and structure.signature_of(module) in signatures:
+            warn(f"this {type(module).__name__} is a copy of a planned model, and runs with no plan: apply one to it")
+    return call(module, *args, **kwargs)
+
+
+_kinds: weakref.WeakSet[type] = weakref.WeakSet()  # the classes of planned models
+_compared = WeakIdKeyDictionary()
+_applied = SharedHooks[Executor](lambda: [intercept_every_call(_warn_of_copy)])
+
+
+def _as_planned(executor: Executor, model: nn.Module) -> nn.Module:
+    """torch.compile's wrapper changes the parameters' names, so a plan knows either the wrapper or the model."""
+    return model if executor.name_for(model) else uncompiled(model)
+
+
 def limit_memory(plan: PlanData, device: torch.device) -> Callable[[], None]:
-    """Sets the allocator and its cap as the plan was predicted. Returns what lifts the cap."""
+    """Gives the allocator the settings and the cap that the prediction assumed. The result lifts the cap."""
     set_allocator(plan.allocator)
     before, total = (
         torch.cuda.get_per_process_memory_fraction(device),
@@ -45,11 +71,12 @@ def limit_memory(plan: PlanData, device: torch.device) -> Callable[[], None]:
 def apply_to(
     plan: PlanData, model: nn.Module, optimizer: Optimizer | None, device: str | torch.device | None
 ) -> list[Callable[[], None]]:
-    """Returns what undoes it, to be called in reverse."""
-    if model in _planned:
+    """Puts the plan on one model. Returns the functions that take it off again, to be called last to first."""
+    if model in _planned or uncompiled(model) in _planned:
         raise BadInput("this model is under a plan already: remove that one first")
     executor = Executor(plan)
-    undo = [executor.remove, lambda: _planned.pop(model, None)]
+    model = _as_planned(executor, model)
+    undo = [executor.remove, lambda: _planned.pop(model, None), lambda: _applied.leave(executor)]
     try:
         name, first = executor.name_for(model), next(model.parameters(), None)
         if name is None or first is None:
@@ -72,6 +99,8 @@ def apply_to(
         executor.remove()
         raise
     _planned[model] = True
+    _kinds.add(type(model))
+    _applied.join(executor)
     if target.type == "cuda":
         torch.cuda.empty_cache()
         undo.append(limit_memory(plan, target))
@@ -79,7 +108,7 @@ def apply_to(
 
 
 def attach(executor: Executor, before_adopting: Callable[[nn.Module], str | None] | None = None) -> None:
-    """For the rest of the process. A model is adopted when it is first called."""
+    """Applies the plan for the rest of the process. Each model is adopted when the script first calls it."""
     seen, depth = WeakIdKeyDictionary(), threading.local()
     if executor.loader:
         executor.loader.spills = True
@@ -90,6 +119,7 @@ def attach(executor: Executor, before_adopting: Callable[[nn.Module], str | None
         seen.update(dict.fromkeys([model, *(parameters if is_new else ())]))
         if not is_new:
             return
+        model = model if before_adopting else _as_planned(executor, model)
         if name := (before_adopting or executor.name_for)(model):
             executor.adopt(model, name)
         elif torch.is_grad_enabled() and any(parameter.requires_grad for parameter in parameters):

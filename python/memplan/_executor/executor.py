@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import threading
 import weakref
@@ -14,7 +15,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from memplan._base.errors import BadInput
-from memplan._executor import structure
+from memplan._executor import eager, structure
 from memplan._executor.activations import Activations, Tape, recording
 from memplan._executor.chunk import Chunk, Member
 from memplan._executor.fallbacks import implementation_of
@@ -24,8 +25,10 @@ from memplan._executor.loading import Loader
 from memplan._executor.paged import Paged
 from memplan._executor.partial_step import is_separable
 from memplan._executor.projection import Use, refuse_if_late
+from memplan._executor.script_line import warn
 from memplan._executor.updates import Updates
 from memplan._executor.weights import Pager, page_in, plain_state
+from memplan._executor.writes import data_uses
 from memplan._formats.plan import FALLBACKS, ChunkPlacement, PlanData, StatePlacement
 from memplan._torch.internals import (
     has_saved_tensor_hooks,
@@ -33,6 +36,7 @@ from memplan._torch.internals import (
     on_state_dict,
     own_tensors,
 )
+from memplan._torch.modules import children_of
 from memplan._torch.patches import intercept_calls
 
 
@@ -41,12 +45,26 @@ class _Pass(threading.local):
     tape: Tape | None = None
 
 
+@dataclasses.dataclass
+class _Tree:
+    """A model's modules, as they were when their calls were intercepted."""
+
+    name: str
+    modules: list[nn.Module]
+    children: list[nn.Module | None]
+    undo: list[Callable[[], None]] = dataclasses.field(default_factory=list)
+
+    def release(self) -> None:
+        while self.undo:
+            self.undo.pop()()
+
+
 class Executor:
     def __init__(self, plan: PlanData, make_link: Callable[[torch.device], Link] = Link) -> None:
         self.plan = plan
         self.link_for = functools.cache(make_link)
         self.models: dict[str, nn.Module] = {}
-        self._parts: dict[nn.Module, list[nn.Module]] = {}
+        self._trees: dict[nn.Module, _Tree] = {}
         self._activations = Activations(plan.sections) if plan.sections else None
         self._heads = Heads(
             {each.module: each.rows for each in plan.chunked_losses}, self._update_count, self.on_logits
@@ -64,6 +82,9 @@ class Executor:
         self._updates: dict[int, Updates] = {}
         self._pass = _Pass()
         self._undo: list[Callable[[], None]] = []
+        eager.require(self)
+        if self._fallbacks:
+            data_uses.join(self)
 
     def name_for(self, model: nn.Module) -> str | None:
         """The plan's name for it, if the plan has such a model that is not taken."""
@@ -72,18 +93,31 @@ class Executor:
         return next((name for name in wanted if name not in self.models), None)
 
     def adopt(self, model: nn.Module, name: str) -> None:
-        self.models[name], self._parts[model] = model, list(model.modules())
+        self.models[name] = model
         self._place_weights(model, name)
+        self._intercept(model, name)
+        self._assign_chunks()
+
+    def _intercept(self, model: nn.Module, name: str) -> None:
+        modules = list(model.modules())
+        tree = self._trees[model] = _Tree(name, modules, children_of(modules))
         self._heads.adopt(model, name)
         starts = set(map(id, structure.section_starts(model)))
         for path, module in model.named_modules(prefix=name):
             # A script may call a part of the model rather than the whole.
             leads_to_sections = any(id(inner) in starts for inner in module.modules())
             if module is model or leads_to_sections or self.intercepts(path):
-                self._undo.append(
+                tree.undo.append(
                     intercept_calls(module, functools.partial(self._call, model, module, path, id(module) in starts))
                 )
-        self._assign_chunks()
+
+    def _follow_changes(self, model: nn.Module) -> None:
+        """A module that the script has put in another's place takes over the measures for that path."""
+        tree = self._trees[model]
+        if children_of(tree.modules) != tree.children:
+            warn(f"the modules of {tree.name} have changed since it was planned, so it may take more memory")
+            tree.release()
+            self._intercept(model, tree.name)
 
     def intercepts(self, path: str) -> bool:
         return path in self._heads.rows or path in self._fallbacks
@@ -152,6 +186,11 @@ class Executor:
             self._pager.end_step()
 
     def check_inputs(self, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if self.plan.inputs and path not in self.plan.inputs and torch.is_grad_enabled():
+            warn(
+                f"the plan was made for calls of {', '.join(self.plan.inputs)}, and a part of the model is called by "
+                "itself, as a direct call of forward() does. That may take more memory"
+            )
         planned = self.plan.inputs.get(path, {}).get(structure.current_mode(), {})
         for key, found in structure.extents_of(args, kwargs).items() if planned else ():
             if key in planned and any(size > most for size, most in zip(found, planned[key], strict=False)):
@@ -165,11 +204,12 @@ class Executor:
 
     @contextlib.contextmanager
     def _outermost(self, model: nn.Module, path: str) -> Iterator[None]:
+        self._follow_changes(model)
         self._assign_chunks()
         tape = None
         # Hooks of the script's own, such as a checkpoint's, already decide what is saved.
         if torch.is_grad_enabled() and not has_saved_tensor_hooks():
-            tensors = [tensor for module in self._parts[model] for tensor in own_tensors(module)]
+            tensors = [tensor for module in self._trees[model].modules for tensor in own_tensors(module)]
             tape = self.open_tape(next((each.device for each in tensors if each.is_cuda), tensors[0].device), tensors)
         self._pass.is_open, self._pass.tape = True, tape
         try:
@@ -217,7 +257,11 @@ class Executor:
     def remove(self) -> None:
         while self._undo:
             self._undo.pop()()
+        for tree in self._trees.values():
+            tree.release()
         self._heads.close()
+        eager.release(self)
+        data_uses.leave(self)
         for updates in self._updates.values():
             updates.remove()
         for model in self.models.values():
@@ -226,6 +270,6 @@ class Executor:
         if self.loader:
             self.loader.close()
         devices = {parameter.device for model in self.models.values() for parameter in model.parameters()}
-        self._updates, self.models, self._parts, self._pager, self.loader = {}, {}, {}, None, None
+        self._updates, self.models, self._trees, self._pager, self.loader = {}, {}, {}, None, None
         for device in devices if self.link_for.cache_info().currsize else ():
             self.link_for(device).close()

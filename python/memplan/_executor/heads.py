@@ -14,9 +14,13 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 from torch.overrides import TorchFunctionMode
 
 from memplan._executor.lazy_logits import LazyLogits
+from memplan._executor.paged import Paged
 from memplan._executor.projection import Projection, Use
+from memplan._executor.script_line import warn
 from memplan._executor.shared_hooks import SharedHooks
-from memplan._torch.internals import base_of, has_hooks, saved_tensor_hooks, without_function_mode
+from memplan._executor.writes import data_uses
+from memplan._torch.internals import base_of, saved_tensor_hooks, without_function_mode
+from memplan._torch.modules import is_plain_linear
 
 _PRODUCTS = (torch.matmul, torch.mm, torch.Tensor.matmul, torch.Tensor.mm, torch.Tensor.__matmul__)
 Project = Callable[[str, tuple[Any, Any, Any]], LazyLogits]
@@ -24,6 +28,11 @@ Project = Callable[[str, tuple[Any, Any, Any]], LazyLogits]
 
 def _are_hidden_states(value: object) -> bool:
     return type(value) is torch.Tensor and value.dim() > 1 and value.layout is torch.strided and not value.is_nested
+
+
+def _are_ordinary(*weights: object) -> bool:
+    """Another subclass, such as a quantized weight, may give F.linear a meaning of its own."""
+    return all(each is None or type(each) in (torch.Tensor, nn.Parameter, Paged) for each in weights)
 
 
 def _linear_operands(input: Any, weight: Any, bias: Any = None) -> tuple[Any, Any, Any]:
@@ -46,7 +55,7 @@ class _Products(TorchFunctionMode):
             path = self._paths.get(id(base_of(matrix))) if isinstance(matrix, torch.Tensor) else None
             if path and matrix.dim() == 2 and _are_hidden_states(hidden) and saved_tensor_hooks() == self._hooks:
                 weight = matrix.t() if is_product else matrix
-                if len(weight) > weight.shape[1] == hidden.shape[-1]:
+                if len(weight) > weight.shape[1] == hidden.shape[-1] and _are_ordinary(weight, bias):
                     return self._project(path, (hidden, weight, bias))
         return function(*args, **kwargs or {})
 
@@ -69,24 +78,30 @@ class Heads:
         self._weights.update(matrices, (id(p) for layer in layers for p in layer.parameters()))
         if self._weights:
             _hooks.join(self)
+            data_uses.join(self)
 
     def close(self) -> None:
         self._matrices.clear()
         _hooks.leave(self)
+        data_uses.leave(self)
 
     def count_step(self, optimizer: Optimizer) -> None:
         self._steps += any(id(p) in self._weights for group in optimizer.param_groups for p in group["params"])
 
     def _project(self, path: str, operands: tuple[Any, Any, Any]) -> LazyLogits:
+        # The script may have given the layer new parameters since it was adopted.
+        self._weights.update(id(each) for each in operands[1:] if isinstance(each, nn.Parameter))
         on_use = functools.partial(self._on_use, path)
         projection = Projection(operands, self.rows[path], lambda: self._steps + self._updates(), on_use)
-        return LazyLogits.make(projection, projection.hidden)
+        return LazyLogits.of(projection)
 
     def call(
         self, module: nn.Module, path: str, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         is_simple = path in self.rows and len(args) == 1 and not kwargs and _are_hidden_states(args[0])
-        if is_simple and isinstance(module, nn.Linear) and not has_hooks(module):
+        if is_simple and not is_plain_linear(module):
+            warn(f"{path} has a hook or a forward of its own, so its loss is not chunked, and takes more memory")
+        elif is_simple and _are_ordinary(*module.parameters()):
             return self._project(path, (args[0], module.weight, module.bias))
         return call(*args, **kwargs)
 

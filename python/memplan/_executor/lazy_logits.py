@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import dataclasses
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -10,10 +10,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from memplan._base.errors import Unsupported
+from memplan._executor.logits_family import Family, Form, View
 from memplan._executor.projection import Projection, Use
-from memplan._executor.tiled_loss import Loss, ProjectedLoss, Transform, dtype_after, gradients_of, whole_logits
-from memplan._torch.internals import as_plain_tensors, tree_map_only, wrapper
+from memplan._executor.script_line import placed_at, refusal, script_line
+from memplan._executor.tiled_loss import Loss, ProjectedLoss, gradients_of
+from memplan._torch.custom_functions import in_custom_function
+from memplan._torch.internals import as_plain_tensors, base_of, tensors_in, tree_map_only, unobserved, wrapper
 
 _METADATA = {
     "shape",
@@ -49,147 +51,269 @@ _CROSS_ENTROPY = inspect.signature(F.cross_entropy)
 
 
 class _Pending(torch.autograd.Function):
-    """Gives lazy logits their place in the graph. A custom Function takes its inputs' places without asking them."""
+    """Links lazy logits to the graph.
+
+    A custom Function takes its inputs' grad_fn with no call to __torch_function__, so they need a real one.
+    """
 
     @staticmethod
-    def forward(ctx: Any, lazy: Callable[[], LazyLogits], *operands: Any) -> LazyLogits:
-        logits = lazy()
-        # Not save_for_backward: a checkpoint counts what is saved, and the tape names it by its number.
-        ctx.operands, ctx.projection, ctx.values = operands, logits.projection, logits.values_from
-        return logits
+    def forward(ctx: Any, state: _State, *operands: Any) -> LazyLogits:
+        # save_for_backward would add a saved tensor, and both checkpoints and the tape identify those by counting.
+        ctx.operands, ctx.projection, ctx.form = operands, state.projection, state.form
+        ctx.line = script_line()
+        ctx.set_materialize_grads(False)
+        return state.wrapped()
 
     @staticmethod
-    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        # Other weights may have been updated in this backward pass, but these wait for their gradients.
-        ctx.projection.on_use(Use.WHOLE if ctx.projection.is_unwritten() else Use.TOO_LATE)
-        return None, *gradients_of(ctx.values, ctx.operands, ctx.needs_input_grad[1:], upstream)
+    def backward(ctx: Any, upstream: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        if upstream is None:
+            return None, None, None, None
+        # Updates are not counted here. This backward pass may have updated other weights, but not yet these.
+        with placed_at(ctx.line):
+            ctx.projection.on_use(Use.TOO_LATE if ctx.projection.writes.saw_write() else Use.WHOLE)
+        return None, *gradients_of(ctx.form.values, ctx.operands, ctx.needs_input_grad[1:], upstream)
 
 
 class _Computed(torch.autograd.Function):
-    """The values, in the place of the lazy logits, whichever Function gave them that."""
+    """Gives real values whose gradient goes to the lazy logits' grad_fn."""
 
     @staticmethod
     def forward(ctx: Any, lazy: LazyLogits) -> torch.Tensor:
-        # A Function's result cannot be written to if it counts as a view.
-        return lazy.values_from(lazy.hidden, lazy.projection.weight, lazy.projection.bias).data
+        state, values = lazy.memplan_state, lazy.memplan_state.computed
+        if values is None:
+            values = state.form.values(state.hidden, state.projection.weight, state.projection.bias)
+        # .data, because autograd forbids writes to a Function's result if that is a view.
+        return values.data
 
     @staticmethod
     def backward(ctx: Any, upstream: torch.Tensor) -> torch.Tensor:
         return upstream
 
 
-def _values(transforms: tuple[Transform, ...], classes_second: bool, *operands: Any) -> torch.Tensor:
-    logits = whole_logits(transforms, *operands)
-    return logits.transpose(1, -1) if classes_second else logits
+class _Written(torch.autograd.Function):
+    """After an in-place op on the real values, sends the lazy logits' gradient through that op."""
+
+    @staticmethod
+    def forward(ctx: Any, lazy: LazyLogits, computed: torch.Tensor) -> LazyLogits:
+        ctx.mark_dirty(lazy)
+        return lazy
+
+    @staticmethod
+    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[None, torch.Tensor]:
+        return None, upstream
+
+
+@dataclasses.dataclass(eq=False)
+class _State:
+    projection: Projection
+    hidden: torch.Tensor  # the rows of the hidden states that these logits have
+    form: Form
+    family: Family
+    views: tuple[View, ...]  # the ops that lead from the family's root to these logits
+    computed: torch.Tensor | None = None
+    own_node: object = None  # the grad_fn that this file gave to the lazy logits
+    computed_node: object = None  # the real values' grad_fn at that time
+    is_bypassed: bool = False  # something was made from them lazily, and its gradient will not pass through them
+
+    def wrapped(self) -> LazyLogits:
+        lazy: LazyLogits = wrapper(LazyLogits, self.form.like, self.hidden.device)
+        lazy.memplan_state = self
+        self.family.add(lazy)
+        return lazy
+
+    def linked(self) -> LazyLogits:
+        if not self.projection.needs_gradients:
+            return self.wrapped()
+        lazy: LazyLogits = _Pending.apply(self, self.hidden, self.projection.weight, self.projection.bias)
+        self.own_node = _node_of(lazy)
+        return lazy
+
+
+def _node_of(lazy: LazyLogits) -> object:
+    with as_plain_tensors():
+        return lazy.grad_fn
+
+
+def _root(projection: Projection, hidden: torch.Tensor, form: Form) -> LazyLogits:
+    return _State(projection, hidden, form, Family(hidden, form), ()).linked()
 
 
 class LazyLogits(torch.Tensor):
-    """Ops on rows go to the hidden states, and pointwise ones are noted."""
+    """Ops that pick or reshape rows are applied to the hidden states, and pointwise ops are noted for later.
 
-    projection: Projection
-    hidden: torch.Tensor
-    transforms: tuple[Transform, ...]
-    classes_second: bool  # as cross_entropy wants them for more than two dimensions
-    values_from: Callable[..., torch.Tensor]  # the hidden states, the weight and the bias
-    computed: torch.Tensor | None
-    own_node: object = None
+    Any other op computes the real values, and from then on this tensor passes every op on to them.
+    """
+
+    memplan_state: _State  # a single attribute, so that none that a script sets can collide with it
 
     @staticmethod
-    def make(
-        projection: Projection,
-        hidden: torch.Tensor,
-        transforms: tuple[Transform, ...] = (),
-        classes_second: bool = False,
-    ) -> LazyLogits:
-        def unlinked() -> LazyLogits:
-            dtype = dtype_after(transforms, hidden.dtype)
-            like = torch.empty(*hidden.shape[:-1], len(projection.weight), dtype=dtype, device="meta")
-            lazy: LazyLogits = wrapper(LazyLogits, like.transpose(1, -1) if classes_second else like, hidden.device)
-            lazy.projection, lazy.hidden, lazy.computed = projection, hidden, None
-            lazy.transforms, lazy.classes_second = transforms, classes_second
-            lazy.values_from = functools.partial(_values, transforms, classes_second)
-            return lazy
+    def of(projection: Projection) -> LazyLogits:
+        return _root(projection, projection.hidden, Form.plain(projection.hidden, len(projection.weight)))
 
-        if not projection.needs_gradients:
-            return unlinked()
-        lazy: LazyLogits = _Pending.apply(unlinked, hidden, projection.weight, projection.bias)
-        lazy.own_node = lazy.grad_fn
-        return lazy
+    def _was_returned_by_function(self) -> bool:
+        """A custom Function replaces its result's grad_fn, and the gradient then has to pass through that."""
+        return _node_of(self) is not self.memplan_state.own_node
 
-    def compute(self) -> torch.Tensor:
-        if self.computed is None:
-            self.projection.on_use(Use.WHOLE if self.projection.is_current() else Use.TOO_LATE)
+    def _hold(self, values: torch.Tensor) -> None:
+        state = self.memplan_state
+        state.computed, state.computed_node, state.own_node = values, values.grad_fn, _node_of(self)
+
+    def _compute_family(self) -> None:
+        """If a relative is alive, all become views of the real root. Otherwise only these rows are computed."""
+        state = self.memplan_state
+        members = [each for each in state.family.living() if not each._was_returned_by_function()]
+        if len(members) < 2 or self._was_returned_by_function():
+            self._hold(_Computed.apply(self))
+            return
+        root = members[0]
+        if root.memplan_state.views:
+            root = _root(state.projection, state.family.hidden, state.family.form)
+        whole = _Computed.apply(root)
+        for member in members:
+            values = whole
+            for view in member.memplan_state.views:
+                values = view(values)
+            member._hold(values)
+
+    def _real(self) -> torch.Tensor:
+        state = self.memplan_state
+        if state.computed is None:
+            state.projection.on_use(Use.WHOLE if state.projection.is_current() else Use.TOO_LATE)
+            with torch.inference_mode(state.projection.is_inference), torch.enable_grad():
+                self._compute_family()
+        elif self._was_returned_by_function():
             with torch.enable_grad():
-                self.computed = _Computed.apply(self)
-        return self.computed
+                self._hold(_Computed.apply(self))
+        elif state.computed.grad_fn is not state.computed_node and in_custom_function():
+            # They were written through a view, and this Function has taken the grad_fn from before that write.
+            state.projection.on_use(Use.TOO_LATE)
+        assert state.computed is not None
+        return state.computed
 
-    def _can_wait(self) -> bool:
-        """Once a custom Function has returned these logits, their gradient has to pass through it."""
-        return self.computed is None and self.grad_fn is self.own_node
+    def _follow_write(self) -> None:
+        state = self.memplan_state
+        if state.computed is not None and state.computed.grad_fn is not state.computed_node and torch.is_grad_enabled():
+            _Written.apply(self, state.computed)
+            self._hold(state.computed)
 
-    def _with_hidden(self, hidden: torch.Tensor) -> LazyLogits:
-        return LazyLogits.make(self.projection, hidden, self.transforms)
+    def _copy(self, hidden: torch.Tensor, form: Form) -> LazyLogits:
+        """It starts a family of its own, so it sees no later write to these logits."""
+        return _root(self.memplan_state.projection, hidden, form)
+
+    def _rearranged(self, view: View, rows_of: View, classes_second: bool) -> LazyLogits:
+        """The meta tensor tells whether the real op would return its input, a view or a copy."""
+        state = self.memplan_state
+        with unobserved():
+            like = view(state.form.like)
+        if like is state.form.like:
+            return self
+        hidden, form = rows_of(state.hidden), Form(state.form.transforms, classes_second, like)
+        if base_of(like) is not base_of(state.form.like):
+            return self._copy(hidden, form)
+        return _State(state.projection, hidden, form, state.family, (*state.views, view)).linked()
 
     def _then(self, *transform: Any) -> LazyLogits:
-        return LazyLogits.make(self.projection, self.hidden, (*self.transforms, transform), self.classes_second)
+        return self._copy(self.memplan_state.hidden, self.memplan_state.form.then(transform))
 
-    def _cast(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> LazyLogits | None:
-        result = function(torch.empty(0, dtype=self.dtype, device=self.device), *args, **kwargs)
+    def _cast(self, cast: View) -> LazyLogits | None:
+        sample = torch.empty(0, dtype=self.dtype, device=self.device)
+        result = cast(sample)
         if result.device != self.device or not result.is_floating_point():
             return None
-        return self if result.dtype == self.dtype else self._then("to", result.dtype)
+        return self if result is sample else self._then("to", result.dtype)
+
+    def _indexed(self, index: Any) -> LazyLogits | None:
+        state, tensors = self.memplan_state, tensors_in([index])
+        # A tensor with no dimensions acts as an integer, whose value a meta tensor cannot use.
+        if not _spares_last_dimension(index, self.dim()) or any(each.dim() == 0 for each in tensors):
+            return None
+        if not tensors:
+            return self._rearranged(lambda logits: logits[index], lambda hidden: hidden[index], False)
+        hidden = state.hidden[index]
+        like = state.form.like.new_empty(*hidden.shape[:-1], self.shape[-1])
+        return self._copy(hidden, Form(state.form.transforms, False, like))
 
     def _deferred(
         self, name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> LazyLogits | None:
+        """The op's result as lazy logits, or None if it needs the real values."""
+        form = self.memplan_state.form
+
+        def op(tensor: torch.Tensor) -> Any:
+            return function(tensor, *args, **kwargs)
+
+        if "memory_format" in kwargs or "out" in kwargs:
+            return None
         if name in _CASTS:
-            return self._cast(function, args, kwargs)
+            return self._cast(op)
         if name in _SCALINGS and not kwargs and type(args[0]) in (int, float) and args[0] != 0:
             return self._then(_SCALINGS[name], args[0])
-        if name == "tanh" and not kwargs:
+        if name == "tanh":
             return self._then("tanh", None)
-        if self.classes_second:
-            return self if name == "contiguous" else None
+        if form.classes_second:
+            return self._rearranged(op, lambda hidden: hidden, True) if name == "contiguous" else None
         if name in _RESHAPES:
-            shape = function(torch.empty(self.shape, device="meta"), *args, **kwargs)
-            keeps_rows = (
-                shape.dim() > 0 and shape.shape[-1] == self.shape[-1] and shape.dtype == torch.get_default_dtype()
-            )
-            return (
-                self._with_hidden(self.hidden.reshape(*shape.shape[:-1], self.hidden.shape[-1])) if keeps_rows else None
-            )
-        if name == "__getitem__" and _spares_last_dimension(args[0], self.dim()):
-            return self._with_hidden(self.hidden[args[0]])
+            with unobserved():
+                like = op(form.like)
+            keeps_rows = like.dim() > 0 and like.shape[-1] == self.shape[-1] and like.dtype == self.dtype
+            rows = like.shape[:-1]
+            return self._rearranged(op, lambda each: each.reshape(*rows, each.shape[-1]), False) if keeps_rows else None
+        if name == "__getitem__":
+            return self._indexed(args[0])
         if name in ("transpose", "permute") and self.dim() == 3:
-            swapped = function(torch.empty(2, 3, 4, device="meta"), *args, **kwargs).shape == (2, 4, 3)
-            return LazyLogits.make(self.projection, self.hidden, self.transforms, True) if swapped else None
+            swapped = op(torch.empty(2, 3, 4, device="meta")).shape == (2, 4, 3)
+            return self._rearranged(op, lambda hidden: hidden, True) if swapped else None
         return None
 
     def _cross_entropy(self, given: dict[str, Any]) -> torch.Tensor | None:
-        target, weights, projection = given["target"], given["weight"], self.projection
+        state, target, weights = self.memplan_state, given["target"], given["weight"]
+        projection, hidden = state.projection, state.hidden
         is_usual = (
             given["size_average"] is None and given["reduce"] is None and given["reduction"] in ("mean", "sum", "none")
         )
-        fits = (
-            (self.dim() == 2 or self.classes_second) and target.shape == self.hidden.shape[:-1] and target.numel() > 0
-        )
+        fits = (self.dim() == 2 or state.form.classes_second) and target.shape == hidden.shape[:-1] and target.numel()
         if not (is_usual and fits and target.dtype == torch.long and projection.is_current()):
             return None
         projection.on_use(Use.CHUNKED)
         loss = Loss(
             projection.rows,
-            self.transforms,
+            state.form.transforms,
             weights,
             given["ignore_index"],
             given["reduction"],
             given["label_smoothing"],
             projection.on_use,
+            projection.writes,
         )
-        operands = self.hidden.flatten(0, -2), projection.weight, projection.bias, target.flatten()
+        operands = hidden.flatten(0, -2), projection.weight, projection.bias, target.flatten()
         with torch.set_grad_enabled(projection.needs_gradients and torch.is_grad_enabled()):
             result: torch.Tensor = ProjectedLoss.apply(loss, torch.is_grad_enabled(), *operands)
         result = result if torch.is_autocast_enabled(self.device.type) else result.to(self.dtype)
         return result.view(target.shape) if given["reduction"] == "none" else result
+
+    def _without_values(
+        self, name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> torch.Tensor | None:
+        state, result = self.memplan_state, None
+        if state.computed is not None or self._was_returned_by_function():
+            return None
+        if function is F.cross_entropy:
+            given = _CROSS_ENTROPY.bind(*args, **kwargs)
+            given.apply_defaults()
+            result = self._cross_entropy(given.arguments)
+        elif args and torch.is_grad_enabled() >= state.projection.needs_gradients:
+            result = self._deferred(name, function, args[1:], kwargs)
+        state.is_bypassed |= result is not None and result is not self and torch.is_grad_enabled()
+        return result
+
+    def _as_with_real_strides(self, name: str, op: View, result: torch.Tensor) -> torch.Tensor:
+        """A view that was computed alone is dense, so a reshape may share its memory where the real one would copy."""
+        like, computed = self.memplan_state.form.like, self.memplan_state.computed
+        if name not in _RESHAPES or computed is None or computed.shape != like.shape:
+            return result
+        with unobserved():
+            would_copy = base_of(op(like)) is not base_of(like)
+        return result.clone() if would_copy and base_of(result) is base_of(computed) else result
 
     @classmethod
     def __torch_function__(cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -198,26 +322,37 @@ class LazyLogits(torch.Tensor):
             name = function.__self__.__name__  # type: ignore[attr-defined]
         first = args[0] if args else kwargs.get("input")
         if isinstance(first, LazyLogits):
-            if name in _METADATA:
+            if name in _METADATA and first.memplan_state.computed is None:
                 with as_plain_tensors():
                     return function(*args, **kwargs)
-            result = None
-            if first._can_wait() and function is F.cross_entropy:
-                given = _CROSS_ENTROPY.bind(*args, **kwargs)
-                given.apply_defaults()
-                result = first._cross_entropy(given.arguments)
-            elif first._can_wait() and args and torch.is_grad_enabled() >= first.projection.needs_gradients:
-                result = first._deferred(name, function, args[1:], kwargs)
-            if result is not None:
+            if (result := first._without_values(name, function, args, kwargs)) is not None:
                 return result
-        args, kwargs = tree_map_only(LazyLogits, LazyLogits.compute, (args, kwargs))
-        return function(*args, **kwargs)
+        for each in _gradients_asked_for(name, function, args, kwargs):
+            if isinstance(each, LazyLogits) and each.memplan_state.is_bypassed:
+                each.memplan_state.projection.on_use(Use.TOO_LATE)
+        args, kwargs = tree_map_only(LazyLogits, LazyLogits._real, (args, kwargs))
+        result = function(*args, **kwargs)
+        if not isinstance(first, LazyLogits):
+            return result
+        first._follow_write()
+        if args:
+            result = first._as_with_real_strides(name, lambda like: function(like, *args[1:], **kwargs), result)
+        return first if result is first.memplan_state.computed else result
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        raise Unsupported(
-            f"the plan skips the logits, and {op} reached them from outside Python: plan again with --exact"
-        )
+        raise refusal(f"the plan skips the logits, and {op} reached them from outside Python: plan again with --exact")
+
+
+def _gradients_asked_for(
+    name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> list[torch.Tensor]:
+    """The tensors whose own gradient this call reads or changes."""
+    if name in ("register_hook", "retain_grad"):
+        return [args[0]]
+    if function is torch.autograd.grad or name == "backward":
+        return tensors_in([kwargs.get("inputs"), *(args[1:2] if function is torch.autograd.grad else ())])
+    return []
 
 
 def _spares_last_dimension(index: Any, rank: int) -> bool:

@@ -11,6 +11,7 @@ from torch import nn
 
 from memplan._formats.plan import Extents
 from memplan._torch.internals import is_dense, keystr, tree_flatten_with_path
+from memplan._torch.modules import is_plain_linear
 
 _SMALLEST_PAGED_BYTES = 64 << 10
 _CONTAINERS = (nn.ModuleList, nn.Sequential)
@@ -63,7 +64,7 @@ def output_projection_of(model: nn.Module) -> nn.Module | None:
     """A last linear layer that is far wider than its input."""
     linears = [module for module in model.modules() if isinstance(module, nn.Linear)]
     widest = max(reversed(linears), key=lambda linear: linear.out_features, default=None)
-    if widest is None or type(widest).forward is not nn.Linear.forward or widest.out_features < 2 * widest.in_features:
+    if widest is None or not is_plain_linear(widest) or widest.out_features < 2 * widest.in_features:
         return None
     return widest if sum(linear.out_features == widest.out_features for linear in linears) <= 2 else None
 

@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 
 from memplan._executor.projection import Use
+from memplan._executor.script_line import placed_at, script_line
+from memplan._executor.writes import WriteWatch
 from memplan._torch.internals import unobserved
 
 # ("to", dtype), ("mul", number), ("div", number) or ("tanh", None)
@@ -79,6 +81,7 @@ class Loss:
     reduction: str
     smoothing: float
     on_use: Callable[[Use], None]
+    writes: WriteWatch  # on the hidden states, the weight and the bias
 
     def _scores(self, logits: torch.Tensor) -> tuple[torch.Tensor, list[torch.Tensor]]:
         """Log probabilities, and the result of each tanh on the way."""
@@ -168,7 +171,7 @@ class ProjectedLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, loss: Loss, needs_gradients: bool, *operands: Any) -> torch.Tensor:
         hidden, target = operands[0], operands[3]
-        ctx.loss, ctx.gradients = loss, None
+        ctx.loss, ctx.gradients, ctx.line = loss, None, script_line()
         ctx.save_for_backward(*operands)
         with unobserved():
             ctx.divisor = loss.divisor(target)
@@ -181,7 +184,11 @@ class ProjectedLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        if torch.is_grad_enabled():  # create_graph, which the sweep cannot serve
+        if ctx.loss.writes.saw_write():
+            # The real backward pass would mix the old logits with the new operands, which no sweep can repeat.
+            with placed_at(ctx.line):
+                ctx.loss.on_use(Use.TOO_LATE)
+        if torch.is_grad_enabled():  # create_graph needs gradients that are differentiable, and the sweep's are not
             return None, None, *gradients_of(ctx.loss.whole, ctx.saved_tensors, ctx.needs_input_grad[2:], upstream)
         gradients, ctx.gradients = ctx.gradients, None
         with unobserved():

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 from memplan._executor import structure
+from memplan._executor.fallbacks.tiles import Guard, run_tiles, statistics_of
 from memplan._formats.plan import Rows
 from memplan._formats.survey import SurveyRequest
-from memplan._torch.internals import has_hooks, tree_flatten, tree_leaves, tree_map, version
+from memplan._torch.internals import tree_flatten, tree_leaves, tree_map
 
 _CONSTANT = (type(None), bool, int, float, str)
 
@@ -38,24 +37,21 @@ def _can_join(result: Any, rows: int) -> bool:
     return all(leaf is None or _has_rows(leaf, rows) for leaf in tree_leaves(result))
 
 
-def _norms_in(module: nn.Module) -> list[nn.Module]:
-    return [each for each in module.modules() if hasattr(each, "track_running_stats")]
+def _has_norms(module: nn.Module) -> bool:
+    return any(hasattr(each, "track_running_stats") for each in module.modules())
 
 
-@contextlib.contextmanager
-def _statistics_kept(module: nn.Module) -> Iterator[None]:
-    kept = [(buffer, buffer.clone()) for norm in _norms_in(module) for buffer in norm.buffers()]
-    try:
-        yield
-    finally:
-        for buffer, before in kept:
-            buffer.data.copy_(before)
+class _BatchGuard(Guard):
+    def check_result(self, result: Any, tile: Sequence[Any]) -> None:
+        rows = next(len(leaf) for leaf in tile if isinstance(leaf, torch.Tensor))
+        if not _can_join(result, rows):
+            self.stop("returns something that does not have the batch's rows")
 
 
 def run(module: nn.Module, call: Callable[..., Any], rows: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     batch = batch_of((args, kwargs))
     # Batch statistics need two rows.
-    count = min(-(-batch // rows), batch // 2 if _norms_in(module) else batch)
+    count = min(-(-batch // rows), batch // 2 if _has_norms(module) else batch)
     if count < 2:
         return call(*args, **kwargs)
     leaves, nesting = tree_flatten((args, kwargs))
@@ -65,22 +61,15 @@ def run(module: nn.Module, call: Callable[..., Any], rows: int, args: tuple[Any,
         own_args, own_kwargs = nesting.unflatten(own)
         return call(*own_args, **own_kwargs)
 
-    def contexts() -> tuple[Any, Any]:
-        return contextlib.nullcontext(), _statistics_kept(module)
-
-    results = [
-        checkpoint(run_part, *own, use_reentrant=False, context_fn=contexts)
-        if torch.is_grad_enabled()
-        else run_part(*own)
-        for own in zip(*parts, strict=True)
-    ]
+    statistics = statistics_of(module)
+    results = run_tiles(module, run_part, list(zip(*parts, strict=True)), _BatchGuard(statistics), statistics)
+    if results is None:
+        return call(*args, **kwargs)
     return tree_map(lambda *each: None if each[0] is None else torch.cat(each), *results)
 
 
 def _may_split(layer: nn.Module) -> bool:
-    return structure.is_composite(layer) and all(
-        getattr(module, "batch_first", True) and not has_hooks(module) for module in layer.modules()
-    )
+    return structure.is_composite(layer) and all(getattr(module, "batch_first", True) for module in layer.modules())
 
 
 class Scout:
@@ -101,13 +90,14 @@ class Scout:
     def call(
         self, module: nn.Module, path: str, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        rows, leaves = batch_of((args, kwargs)), tree_leaves((args, kwargs))
-        inputs = [each for each in leaves if isinstance(each, torch.Tensor) and not each.is_inference()]
-        versions = list(map(version, inputs))
-        result = call(*args, **kwargs)
-        leaves_inputs_alone = versions == list(map(version, inputs))
-        self._batches[path].append(rows if _can_join(result, rows) and leaves_inputs_alone else 0)
-        return result
+        rows, guard = batch_of((args, kwargs)), _BatchGuard(statistics_of(module))
+        if not rows:
+            self._batches[path].append(0)
+            return call(*args, **kwargs)
+        leaves = tree_leaves((args, kwargs))
+        result = guard.attempt(module, lambda: guard.call(lambda *_: call(*args, **kwargs), *leaves))
+        self._batches[path].append(0 if guard.objection else rows)
+        return call(*args, **kwargs) if guard.objection else result
 
     def propose(self) -> list[Rows]:
         rows = {path: max(calls) for path, calls in self._batches.items() if min(calls, default=0)} | self._in_use

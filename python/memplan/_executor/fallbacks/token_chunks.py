@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
+from memplan._executor.fallbacks.tiles import Guard, run_tiles
 from memplan._formats.plan import Rows
 from memplan._formats.survey import SurveyRequest
-from memplan._torch.internals import StorageWeakRef, TorchDispatchMode, has_hooks, storage_id, tensors_in
+from memplan._torch.internals import StorageWeakRef, storage_id, tensors_in
 
 _RESHAPES = ("view", "_unsafe_view", "detach")
 _CUTS = ("split", "split_with_sizes", "slice")
@@ -25,19 +25,22 @@ def run(module: nn.Module, call: Callable[..., Any], rows: int, args: tuple[Any,
     if type(tokens) is not torch.Tensor or tokens.dim() < 2 or tokens.shape[:-1].numel() <= rows:
         return call(*args, **kwargs)
     parts = tokens.reshape(*[1] * (tokens.dim() - 2), -1, tokens.shape[-1]).split(rows, -2)
-    results = [checkpoint(call, part, use_reentrant=False) if torch.is_grad_enabled() else call(part) for part in parts]
-    return torch.cat(results, -2).view(*tokens.shape[:-1], -1)
+    results = run_tiles(module, call, [(part,) for part in parts], _TokenGuard(parts[0]), [])
+    return call(tokens) if results is None else torch.cat(results, -2).view(*tokens.shape[:-1], -1)
 
 
-class _TokenWatch(TorchDispatchMode):
-    """Tells whether a call treats every token alike.
+def _has_number(args: Sequence[Any]) -> bool:
+    return any(isinstance(each, int | float) or (isinstance(each, torch.Tensor) and not each.dim()) for each in args)
+
+
+class _TokenGuard(Guard):
+    """Also stops a call that may not treat every token alike.
 
     It allows products with weights, pointwise ops, and views that keep each token's row to itself.
     """
 
     def __init__(self, tokens: torch.Tensor) -> None:
         super().__init__()
-        self.is_token_wise = True
         self.widest = 0  # bytes for each token
         self._rows = tokens.shape[:-1].numel()
         self._from_tokens = {storage_id(tokens): StorageWeakRef(tokens.untyped_storage())}
@@ -49,23 +52,32 @@ class _TokenWatch(TorchDispatchMode):
         if name in _CUTS:
             dim = (args[1] if len(args) > 1 else 0) if name == "slice" else (args[2] if len(args) > 2 else 0)
             return bool(dim % args[0].dim() == args[0].dim() - 1)
-        is_random = torch.Tag.nondeterministic_seeded in op.tags
-        is_pointwise = (torch.Tag.pointwise in op.tags or name == "_to_copy") and not is_random
+        is_pointwise = torch.Tag.pointwise in op.tags or name == "_to_copy"
         return name in _RESHAPES or (
             is_pointwise and all(own or each.dim() <= 1 for own, each in zip(ours, tensors, strict=True))
         )
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = op(*args, **kwargs or {})
+    def run_op(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if torch.Tag.nondeterministic_seeded in op.tags:
+            self.stop("draws random numbers")
+        if self.python.has_read_sizes and torch.Tag.pointwise in op.tags and _has_number(args):
+            self.stop("computes with a number that may come from its input's size")
         ours = [storage_id(tensor) in self._from_tokens for tensor in tensors_in(args)]
-        if self.is_token_wise and any(ours):
-            results = tensors_in([result])
-            self.is_token_wise = self._allows(op, args, ours) and all(
-                each.shape[:-1].numel() == self._rows for each in results
-            )
-            self._from_tokens.update({storage_id(each): StorageWeakRef(each.untyped_storage()) for each in results})
-            self.widest = max([self.widest, *(each.nbytes // self._rows for each in results)])
+        if not any(ours):
+            return op(*args, **kwargs)
+        if not self._allows(op, args, ours):
+            self.stop(f"runs {op}, which may not treat every token alike")
+        result = op(*args, **kwargs)
+        results = tensors_in([result])
+        if any(each.shape[:-1].numel() != self._rows for each in results):
+            self.stop(f"changes the number of rows with {op}")
+        self._from_tokens.update({storage_id(each): StorageWeakRef(each.untyped_storage()) for each in results})
+        self.widest = max([self.widest, *(each.nbytes // self._rows for each in results)])
         return result
+
+    def check_result(self, result: Any, tile: Sequence[Any]) -> None:
+        if type(result) is not torch.Tensor or result.shape[:-1] != tile[0].shape[:-1]:
+            self.stop("does not return one row for each token")
 
 
 def _looks_like_mlp(module: nn.Module) -> bool:
@@ -74,7 +86,7 @@ def _looks_like_mlp(module: nn.Module) -> bool:
 
 
 class Scout:
-    """Watches the ops of each MLP's first training call."""
+    """Proposes each MLP whose first training call passes the guard that its tiles would run under."""
 
     def __init__(self, request: SurveyRequest) -> None:
         self._room = request.budget // _TILES_IN_BUDGET
@@ -90,11 +102,10 @@ class Scout:
         is_new = module.training and path not in self._widest
         if not is_new or type(tokens) is not torch.Tensor or tokens.dim() < 2 or not tokens.numel():
             return call(*args, **kwargs)
-        with _TokenWatch(tokens) as watch:
-            result = call(tokens)
-        is_sound = watch.is_token_wise and type(result) is torch.Tensor and not any(map(has_hooks, module.modules()))
-        self._widest[path] = watch.widest if is_sound and result.shape[:-1] == tokens.shape[:-1] else 0
-        return result
+        guard = _TokenGuard(tokens)
+        result = guard.attempt(module, lambda: guard.call(call, tokens))
+        self._widest[path] = 0 if guard.objection else guard.widest
+        return call(tokens) if guard.objection else result
 
     def propose(self) -> list[Rows]:
         return [
