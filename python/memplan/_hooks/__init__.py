@@ -1,1 +1,1 @@
-"""Hooks on real runs."""
+"""Watches real runs: memplan.profile, and the callbacks for Trainer and Lightning."""

@@ -22,8 +22,8 @@ class TrainerCallback(Watcher, transformers.TrainerCallback):
         model, optimizer = given["model"], given["optimizer"]
         autocast = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else None
 
-        # Trainer shows its callbacks neither the batch nor an exception, and drawing a batch here would change the
-        # order of the data.
+        # Trainer passes neither the batch nor an exception to its callbacks, so both are taken from the model's call.
+        # Drawing a batch from the loader instead would change the order of the data.
         def call_model(call: Callable[..., Any], /, *inputs: Any, **named: Any) -> Any:
             try:
                 if self._checks and model.training:
@@ -43,7 +43,7 @@ class TrainerCallback(Watcher, transformers.TrainerCallback):
             report(kind, error, traceback)
             self._stop(error)
 
-        # Trainer may start again after an error, with a smaller batch.
+        # Trainer may start again with a smaller batch after an error, so first undo what the last start left.
         self.on_train_end(args, state, control)
         self._undo = [intercept_calls(model, call_model), intercept(sys, "excepthook", explain_and_report)]
         self._start(model, optimizer)

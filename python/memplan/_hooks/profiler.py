@@ -36,7 +36,7 @@ _RECORDING = (ProfilerAction.RECORD, ProfilerAction.RECORD_AND_SAVE)
 
 @dataclasses.dataclass(frozen=True)
 class Moment:
-    """What a callback is given. Sizes are bytes, and the peak is that of the recording so far."""
+    """The argument of each callback. Sizes are in bytes, and the peak is that of the recording so far."""
 
     step: int
     allocated: int
@@ -140,7 +140,7 @@ class Profiler:
             for callback in filter(None, (self._on_op, peak and self._on_peak)):
                 callback(self._moment(op=op, module=module, phase=phase))  # type: ignore[operator]
         except Exception as error:
-            # LibTorch would only log it.
+            # LibTorch only logs an exception from this callback, so it is kept and raised later, in step().
             self._callback_error = self._callback_error or error
 
     def _raise_callback_error(self) -> None:
@@ -188,7 +188,7 @@ class Profiler:
         return self._recording
 
     def report(self) -> Report:
-        """Of the latest recording."""
+        """The report of the latest recording."""
         return self._current().report()
 
     def _job(self, step: Callable[..., object] | None) -> tuple[nn.Module, Optimizer | None, Callable[..., object]]:
@@ -197,9 +197,10 @@ class Profiler:
         return self._model, self._optimizer, chosen
 
     def compare(self, step: Callable[..., object] | None = None) -> dict[str, dict[str, int]]:
-        """Each peak as `measured`, and as `predicted` by a trace of `step`.
+        """Gives each peak twice: as `measured` in the recording, and as `predicted` by a trace of `step`.
 
-        The default step gives the model the largest inputs that it had, and takes its loss or else its output's square.
+        The default step calls the model on the largest inputs that it was given. Its loss is the model's own, or else
+        the mean square of the output.
         """
         recording = self._current()
         with unwrapped(self._model):
@@ -225,7 +226,7 @@ class Profiler:
                 if self._oom_trace:
                     write_atomically(self._oom_trace, trace.encode())
                     print(f"memplan: the trace is in {self._oom_trace}", file=sys.stderr)
-            # The replay may place blocks more luckily than the run did.
+            # The replay may fit where the run did not, by placing blocks differently. The error's text is then used.
             print(render(found if found and found.out_of_memory else explain_text(str(error))), file=sys.stderr)
         except MemplanError as problem:
             print(f"memplan: no explanation: {problem}", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""One stretch of a real run, from the allocator's events to a Report."""
+"""Records the allocator's events during a part of a real run, and makes a Report of them."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def _storage(tensor: Any) -> torch.UntypedStorage | None:
 
 
 def limit_of(device: torch.device) -> int | None:
-    """What this process can reserve, beside any others on the card."""
+    """The most that this process can reserve, given its cap and what other processes hold on the GPU."""
     if device.type != "cuda":
         return None
     free, total = torch.cuda.mem_get_info(device)
@@ -71,7 +71,7 @@ class Recording:
         return ((parameter.grad, name) for parameter, name in self._parameters if parameter.grad is not None)
 
     def _held(self) -> tuple[list[tuple[int, int]], int]:
-        """The blocks that exist already, and the reserved bytes."""
+        """The address and size of each block that is allocated before the recording starts, and the reserved bytes."""
         if self._device.type != "cuda":
             storages = filter(None, (_storage(each) for each, _ in (*self._parameters, *self._buffers, *self._state())))
             return list({each.data_ptr(): each.nbytes() for each in storages}.items()), 0
@@ -86,7 +86,7 @@ class Recording:
         self._label("gradients", self._gradients())
 
     def end_step(self) -> None:
-        # State is made in the first update.
+        # An optimizer makes its state in its first update, so only the first two steps look for new state.
         if len(self._step_ends) < 3:
             self._label("optimizer_state", self._state())
         self.label_gradients()

@@ -15,7 +15,7 @@ from memplan._torch.internals import tree_leaves, tree_map_only
 
 
 def _stand_in(tensor: torch.Tensor) -> torch.Tensor:
-    """It holds no GPU memory. Masks and lengths keep their values."""
+    """A copy that takes no GPU memory. Integers and booleans keep their values, since masks and lengths matter."""
     return torch.empty_like(tensor, device="meta") if tensor.is_floating_point() else tensor.to("cpu", copy=True)
 
 
@@ -24,7 +24,7 @@ def _plain(value: Any) -> Any:
 
 
 def inner_optimizer(optimizer: Any) -> Any:
-    """Accelerate and Lightning wrap it."""
+    """The torch optimizer inside Accelerate's or Lightning's wrapper, if it has one."""
     return getattr(optimizer, "optimizer", optimizer)
 
 
@@ -47,7 +47,7 @@ class Rehearsal:
         return Rehearsal(method, inputs, autocast, accumulation)
 
     def __call__(self, model: nn.Module, optimizer: Optimizer | None) -> None:
-        # A second pass is the first to hold gradients from its start.
+        # Two passes show accumulation's peak: from the second on, each starts with the gradients already allocated.
         for _ in range(min(self.accumulation, 2)):
             args, kwargs = tree_map_only(torch.Tensor, lambda tensor: tensor.to("cuda", copy=True), self.inputs)
             with torch.autocast("cuda", self.autocast, enabled=self.autocast is not None):
@@ -65,7 +65,7 @@ class Rehearsal:
 
 @contextlib.contextmanager
 def unwrapped(model: nn.Module) -> Iterator[None]:
-    """Accelerate's mixed precision puts a forward on the model that refuses to be copied."""
+    """Takes Accelerate's mixed-precision forward off the model meanwhile, because that cannot be pickled."""
     names = ("forward", "_original_forward") if "_original_forward" in vars(model) else ()
     wrappers = {name: vars(model).pop(name) for name in names if name in vars(model)}
     try:

@@ -20,7 +20,7 @@ from memplan._reports.report import Report
 class Watcher:
     """With `check`, it predicts the run from its first batch, and raises DoesNotFit before that batch is used.
 
-    It records the first `steps` steps; 0 is none. `options` are those of `memplan.profile`.
+    It records the first `steps` steps, or nothing if that is 0. `options` are those of `memplan.profile`.
     """
 
     def __init__(self, *, check: bool = True, steps: int = 3, budget: str | int | None = None, **options: Any) -> None:

@@ -1,4 +1,4 @@
-"""The ways in which a layout's layer gives up what it saves."""
+"""Recomputation of a layout's layers: of everything, or of all but the costly ops."""
 
 from __future__ import annotations
 
@@ -23,14 +23,16 @@ _PRODUCTS = ("aten::mm", "aten::addmm", "aten::_grouped_mm")
 
 
 def _keep_costly(_: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
-    # An attention that draws random numbers has to draw them again, or later dropouts would get other ones.
+    # Attention with dropout is recomputed. Skipping it would leave the generator behind, and change later dropouts.
     is_attention = op.name().startswith("aten::_scaled_dot_product") and not argument_of(op, args, kwargs, "dropout_p")
     return CheckpointPolicy.MUST_SAVE if is_attention or op.name() in _PRODUCTS else CheckpointPolicy.PREFER_RECOMPUTE
 
 
 class OverwriteWatch(TorchDispatchMode):
-    """Notes a write to a result that `lighten` would keep. That would change the gradients, and not every release of
-    PyTorch notices."""
+    """Notes a write to a result that `lighten` would keep.
+
+    The backward pass would use the overwritten values and get wrong gradients, and not every PyTorch release notices.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -61,6 +63,6 @@ def recompute(layer: nn.Module, offloads_input: bool) -> None:
 
 
 def lighten(layer: nn.Module) -> None:
-    """It keeps the results of products and attention, and recomputes the rest."""
+    """Makes the layer keep only the results of its matrix products and attention, and recompute the rest."""
     options = {"context_fn": functools.partial(create_selective_checkpoint_contexts, _keep_costly)}
     layer.forward = functools.partial(_checkpointed, layer.forward, False, options)

@@ -103,7 +103,7 @@ class ShardedModel:
         return dist.new_subgroups_by_enumeration(torch.stack([ranks[0], ranks[-1]], 1).tolist())[0]
 
     def parameter_groups(self) -> list[dict[str, Any]]:
-        """Give these to the optimizer. They are grouped by mesh, since one kernel cannot update several meshes."""
+        """The groups to give to the optimizer: one for each device mesh, since a kernel cannot update several."""
         groups = collections.defaultdict(list)
         for parameter in self.model.parameters():
             if parameter.requires_grad:
@@ -153,7 +153,7 @@ class ShardedModel:
             self._add_up([module(paths[self._index > 0]).weight for paths in self._tied], self._ends)
 
     def step(self, *batch: torch.Tensor) -> torch.Tensor:
-        """Replaces the gradients with those of the global batch, of which these are this rank's `rows`.
+        """Takes this rank's `rows` of the global batch, and replaces the gradients with those of the whole batch.
 
         Returns the mean of all micro-batches' losses, on every rank.
         """

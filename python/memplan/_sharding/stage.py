@@ -24,7 +24,7 @@ _LOSS_ROWS = 1024
 
 def token_loss(model: nn.Module, tokens: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
     """A transformers model's own loss, or else the cross entropy of the model's logits."""
-    plain: Any = getattr(model, "get_base_model", lambda: model)()  # under PEFT's wrapper
+    plain: Any = getattr(model, "get_base_model", lambda: model)()  # the model inside PEFT's wrapper, if any
     if "labels" not in inspect.signature(plain.forward).parameters:
         return F.cross_entropy(model(tokens).flatten(0, -2).float(), labels.flatten())
     caches = getattr(getattr(model, "config", None), "use_cache", False)
@@ -34,7 +34,7 @@ def token_loss(model: nn.Module, tokens: torch.Tensor, labels: torch.Tensor) -> 
 
 @dataclasses.dataclass(frozen=True)
 class Task:
-    """A loss, and one row of its inputs."""
+    """A loss function, with one row of its inputs to trace it on."""
 
     loss: Loss
     row: tuple[torch.Tensor, ...]
@@ -53,12 +53,14 @@ def chunk_loss(
 
 
 class _EndOfStage(BaseException):
-    """Leaves the model's forward pass with the hidden state. No `except Exception` there catches it."""
+    """Carries the hidden state out of the model's forward. It is no Exception, so that the model cannot catch it."""
 
 
 class Stage(nn.Module):
-    """Every stage runs the model's own forward, so that masks and positions are its own. Other stages' modules stay
-    in place, which keeps the names in `state_dict`, and lose their weights."""
+    """Every stage runs the model's own forward, so that the model builds its masks and positions as usual.
+
+    Other stages' modules lose their weights but stay in the model, so that the names in `state_dict` do not change.
+    """
 
     def __init__(self, model: nn.Module, loss: Loss, mixed_precision: str | None, scale: float = 1) -> None:
         super().__init__()
@@ -91,7 +93,7 @@ class Stage(nn.Module):
         return layers[first:end]
 
     def _disown(self, path: str, name: str) -> None:
-        """The forward pass may still read it, but it is another stage's to train and to save."""
+        """Turns another stage's parameter into a buffer, which forward can read but which is not trained or saved."""
         module = self.model.get_submodule(path)
         if (parameter := getattr(module, name)) is not None:
             delattr(module, name)
@@ -117,7 +119,7 @@ class Stage(nn.Module):
 
     def forward(self, received: torch.Tensor, **batch: torch.Tensor) -> Any:
         self._received = received
-        # With its cache, autocast would hold a copy of every weight that FSDP has given back.
+        # Autocast's cache is off, because it would keep a copy of each weight after FSDP has freed the original.
         autocast = torch.autocast(received.device.type, self._autocast, bool(self._autocast), cache_enabled=False)
         try:
             with autocast:

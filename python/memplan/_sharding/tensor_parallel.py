@@ -60,6 +60,7 @@ def split(model: nn.Module, styles: Mapping[str, str], mesh: Any) -> None:
     }
     for path, style in styles.items():
         module = model.get_submodule(path)
-        # Another pipeline stage's modules have no weights. Every rank starts with the same ones.
+        # Modules of other pipeline stages have no weights to split. No rank has to send its weights to the others
+        # (src_data_rank=None), because all start with the same ones.
         if style != SUMMED and module.weight is not None:
             parallelize_module(module, mesh, makers[style](), src_data_rank=None)  # type: ignore[operator]
