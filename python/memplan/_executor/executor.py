@@ -41,6 +41,8 @@ from memplan._torch.patches import intercept_calls
 
 
 class _Pass(threading.local):
+    """The forward pass that this thread is running, if any."""
+
     is_open = False
     tape: Tape | None = None
 
@@ -69,7 +71,7 @@ class Executor:
         self._heads = Heads(
             {each.module: each.rows for each in plan.chunked_losses}, self._update_count, self.on_logits
         )
-        # Where two fallbacks name one module, the later one holds.
+        # If two fallbacks name the same module, the later one in FALLBACKS is used.
         self._fallbacks = {
             each.module: (implementation_of(fallback.field), each.rows)
             for fallback in FALLBACKS
@@ -87,7 +89,7 @@ class Executor:
             data_uses.join(self)
 
     def name_for(self, model: nn.Module) -> str | None:
-        """The plan's name for it, if the plan has such a model that is not taken."""
+        """The name of the plan's first model with the same parameters that has not been adopted yet."""
         signature = structure.signature_of(model)
         wanted = (each.name for each in self.plan.models if each.signature == signature)
         return next((name for name in wanted if name not in self.models), None)
@@ -104,7 +106,7 @@ class Executor:
         self._heads.adopt(model, name)
         starts = set(map(id, structure.section_starts(model)))
         for path, module in model.named_modules(prefix=name):
-            # A script may call a part of the model rather than the whole.
+            # Every module that contains a section is intercepted, since a script may call only a part of the model.
             leads_to_sections = any(id(inner) in starts for inner in module.modules())
             if module is model or leads_to_sections or self.intercepts(path):
                 tree.undo.append(
@@ -207,7 +209,7 @@ class Executor:
         self._follow_changes(model)
         self._assign_chunks()
         tape = None
-        # Hooks of the script's own, such as a checkpoint's, already decide what is saved.
+        # The script's own saved-tensor hooks, such as a checkpoint's, already decide what is saved, so get no tape.
         if torch.is_grad_enabled() and not has_saved_tensor_hooks():
             tensors = [tensor for module in self._trees[model].modules for tensor in own_tensors(module)]
             tape = self.open_tape(next((each.device for each in tensors if each.is_cuda), tensors[0].device), tensors)

@@ -40,12 +40,13 @@ def _linear_operands(input: Any, weight: Any, bias: Any = None) -> tuple[Any, An
 
 
 class _Products(TorchFunctionMode):
-    """Sees F.linear(x, matrix) and x @ matrix.T, for a head that is no module."""
+    """Catches F.linear(x, matrix) and x @ matrix.T, for an output layer that is a bare matrix and has no module."""
 
     def __init__(self, paths: dict[int, str], project: Project) -> None:
         super().__init__()
         self._paths, self._project = paths, project
-        # A checkpoint that starts later runs its function again without this mode, and must find the same ops.
+        # Products inside a checkpoint that starts later are left alone, which a change of these hooks shows. The
+        # checkpoint runs its function again without this mode, and both runs must have the same ops.
         self._hooks = saved_tensor_hooks()
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -61,11 +62,15 @@ class _Products(TorchFunctionMode):
 
 
 class Heads:
-    """`rows` is by the path of an nn.Linear or of a matrix. `updates` counts changes outside an optimizer's step."""
+    """The output layers whose loss is chunked.
+
+    `rows` maps the path of each nn.Linear or matrix to the rows of its tiles. `updates` counts the times that weights
+    have changed outside an optimizer's step(), which makes older lazy logits stale.
+    """
 
     def __init__(self, rows: dict[str, int], updates: Callable[[], int], on_use: Callable[[str, Use], None]) -> None:
         self.rows, self._updates, self._on_use = rows, updates, on_use
-        self._matrices: dict[nn.Module, dict[int, str]] = {}  # for each module that holds any
+        self._matrices: dict[nn.Module, dict[int, str]] = {}  # for each module that holds one: the paths, by id
         self._weights: set[int] = set()
         self._steps = 0
 
@@ -107,7 +112,7 @@ class Heads:
 
     @contextlib.contextmanager
     def watching(self, module: nn.Module) -> Iterator[None]:
-        """Only modules that hold the matrix are watched: a mode costs time, and turns torch's fast paths off."""
+        """Looks for products only in modules that hold the matrix: a mode is slow, and turns torch's fast paths off."""
         matrices = self._matrices.get(module)
         with (
             without_function_mode(_Products) if self._matrices else contextlib.nullcontext(),

@@ -193,7 +193,8 @@ class LazyLogits(torch.Tensor):
     def _follow_write(self) -> None:
         state = self.memplan_state
         if state.computed is not None and state.computed.grad_fn is not state.computed_node and torch.is_grad_enabled():
-            _Written.apply(self, state.computed)
+            with as_plain_tensors():
+                _Written.apply(self, state.computed)
             self._hold(state.computed)
 
     def _copy(self, hidden: torch.Tensor, form: Form) -> LazyLogits:

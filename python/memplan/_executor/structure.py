@@ -34,8 +34,8 @@ def section_starts(module: nn.Module, is_root: bool = True) -> Iterator[nn.Modul
     """The modules at which a new section starts: a model's repeated layers, and what stands beside them."""
     children = [child for child in module.children() if _weights(child)]
     in_container = isinstance(module, _CONTAINERS)
-    # A vision model has groups of layers, each of another width, and those are opened up. A list of layers that are
-    # mostly alike is not, even if each holds a list of experts.
+    # Children that all differ in size are groups of layers, as in a vision model, so sections start inside them. If
+    # some are the same size they are layers, and each is one section even if it holds a list of experts.
     are_groups = len(set(map(_weights, children))) == len(children)
     for position, child in enumerate(children):
         if not is_composite(child):
@@ -55,13 +55,13 @@ def signature_of(model: nn.Module) -> str:
 
 
 def is_pageable(module: nn.Module, parameter: torch.Tensor) -> bool:
-    """cuDNN's RNNs keep their weights in one buffer, by address."""
+    """Whether the weight can live on the host. An RNN's cannot, since cuDNN needs them all in one buffer."""
     large = parameter.dim() > 1 and parameter.nbytes >= _SMALLEST_PAGED_BYTES
     return type(parameter) is nn.Parameter and large and is_dense(parameter) and not isinstance(module, nn.RNNBase)
 
 
 def output_projection_of(model: nn.Module) -> nn.Module | None:
-    """A last linear layer that is far wider than its input."""
+    """The likely output layer: the last of the widest linear layers, if it is plain and at least doubles the width."""
     linears = [module for module in model.modules() if isinstance(module, nn.Linear)]
     widest = max(reversed(linears), key=lambda linear: linear.out_features, default=None)
     if widest is None or not is_plain_linear(widest) or widest.out_features < 2 * widest.in_features:
@@ -70,7 +70,7 @@ def output_projection_of(model: nn.Module) -> nn.Module | None:
 
 
 def bare_projection_of(model: nn.Module) -> nn.Parameter | None:
-    """A matrix that may serve as the output layer without being in one, such as an embedding."""
+    """A matrix outside any nn.Linear, such as an embedding's, that the model may use as its output layer."""
     linears = [module for module in model.modules() if isinstance(module, nn.Linear)]
     widest = max((linear.out_features for linear in linears), default=0)
     tall = [p for p in model.parameters() if p.dim() == 2 and max(p.shape) >= max(2 * min(p.shape), widest + 1)]

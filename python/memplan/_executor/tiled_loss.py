@@ -18,7 +18,7 @@ from memplan._torch.internals import unobserved
 
 # ("to", dtype), ("mul", number), ("div", number) or ("tanh", None)
 Transform = tuple[str, Any]
-# Each product is worked through in this many pieces, since those are in fp32.
+# A tile's softmax needs fp32 temporaries. Taking it in this many pieces keeps them small.
 _PIECES = 8
 
 
@@ -42,10 +42,10 @@ def whole_logits(transforms: Sequence[Transform], hidden: Any, weight: Any, bias
 def gradients_of(
     function: Callable[..., torch.Tensor], operands: Sequence[Any], wanted: Sequence[bool], upstream: torch.Tensor
 ) -> list[torch.Tensor | None]:
-    """For a backward pass, by running `function` again. Under create_graph they have gradients themselves."""
+    """Runs `function` again to get its operands' gradients. Under create_graph, those are differentiable too."""
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
-        # Views, or a tied weight would also be reached through the hidden states.
+        # Differentiate by fresh views. A tied weight itself would also get its gradient through the hidden states.
         own = [each.view_as(each) if is_wanted else each for each, is_wanted in zip(operands, wanted, strict=True)]
         inputs = list(itertools.compress(own, wanted))
         found = iter(torch.autograd.grad(function(*own), inputs, upstream, create_graph=create_graph))
@@ -53,7 +53,7 @@ def gradients_of(
 
 
 class _Rows:
-    """What is one number a row. It is worked out for all of them at once, since each op costs the host its time."""
+    """The loss's terms that are one number for each row. All tiles share them, to save the host's time for each op."""
 
     def __init__(self, loss: Loss, target: torch.Tensor, upstream: torch.Tensor | None, dtype: torch.dtype) -> None:
         self.counted = (target != loss.ignore_index).unsqueeze(1)
@@ -98,7 +98,7 @@ class Loss:
         return torch.promote_types(dtype_after(self.transforms, logits), torch.float32)
 
     def _piece(self, logits: torch.Tensor, rows: _Rows, own: slice) -> None:
-        """Fills in these rows. If they have a factor, the logits are overwritten by their gradient."""
+        """Computes the `own` rows' terms. If gradients are wanted, it overwrites the logits with their gradient."""
         scores, bends = self._scores(logits)
         index, weights = rows.index[own], rows.class_weights
         torch.gather(scores, 1, index, out=rows.picked[own])
@@ -164,8 +164,8 @@ class Loss:
 class ProjectedLoss(torch.autograd.Function):
     """The forward pass also makes the gradients, so that the projection is computed once.
 
-    That needs one upstream gradient for every row, and a dtype that does not underflow before a GradScaler's factor
-    arrives. Otherwise the backward pass projects again.
+    The backward pass then only scales them. That fails with reduction="none", where each row has its own upstream
+    gradient, and in fp16, which would underflow before a GradScaler's factor arrives. There it projects again.
     """
 
     @staticmethod

@@ -24,11 +24,11 @@ def _has_rows(value: object, rows: int) -> bool:
 def batch_of(arguments: Any) -> int:
     """The first tensor's rows, or 0 if the call cannot be split with certainty."""
     leaves = [leaf for leaf in tree_leaves(arguments) if not isinstance(leaf, _CONSTANT)]
-    # Any other object, such as a key-value cache, may note each call.
+    # An argument that is neither a tensor nor a constant, such as a key-value cache, may change with each call.
     if not leaves or any(type(leaf) is not torch.Tensor for leaf in leaves) or leaves[0].dim() < 2:
         return 0
     rows, *others = leaves[0].shape
-    # A table of positions looks like a batch when the two are as long.
+    # If the sequence is as long as the batch, a table with a row for each position would be mistaken for a batch.
     is_ambiguous = rows in others and any(_has_rows(leaf, rows) for leaf in leaves[1:])
     return 0 if is_ambiguous else int(rows)
 
@@ -50,7 +50,7 @@ class _BatchGuard(Guard):
 
 def run(module: nn.Module, call: Callable[..., Any], rows: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     batch = batch_of((args, kwargs))
-    # Batch statistics need two rows.
+    # A batch norm needs at least two rows in each micro-batch.
     count = min(-(-batch // rows), batch // 2 if _has_norms(module) else batch)
     if count < 2:
         return call(*args, **kwargs)

@@ -13,6 +13,7 @@ import dis
 import functools
 import gc
 import inspect
+import itertools
 import os
 import re
 import sys
@@ -60,13 +61,25 @@ def _target_of(store: dis.Instruction, instructions: list[dis.Instruction]) -> s
     return loads[0].argval if is_local and is_direct else None
 
 
+def _stores_literal(position: int, instructions: list[dis.Instruction]) -> bool:
+    """Whether the store at this position is that of `a = [...]`, or one of those of `a, b = [], {}`."""
+    earlier = instructions[:position]
+    if earlier[-1].opname in _LITERALS:
+        return True
+    while earlier and earlier[-1].opname in ("STORE_FAST", "SWAP"):
+        earlier.pop()
+    names = (each.opname for each in instructions[len(earlier) :])
+    stores = list(itertools.takewhile(lambda name: name in ("STORE_FAST", "SWAP"), names)).count("STORE_FAST")
+    return stores > 0 and all(each.opname in _LITERALS and not each.arg for each in earlier[-stores:])
+
+
 @functools.cache
 def _read(code: CodeType) -> _Code:
     instructions, found = list(dis.get_instructions(code)), _Code({}, set(), set())
     arguments = inspect.getargs(code)
     others = {*arguments.args, arguments.varargs}
     found.containers.update(filter(None, [arguments.varkw]))
-    for before, each, after in zip(instructions, instructions[1:], [*instructions[2:], None], strict=False):
+    for position, (each, after) in enumerate(itertools.zip_longest(instructions, instructions[1:])):
         line, (action, _, kind) = each.positions and each.positions.lineno, each.opname.partition("_")
         if action in ("STORE", "DELETE"):
             if kind in ("ATTR", "SUBSCR", "SLICE"):
@@ -74,7 +87,7 @@ def _read(code: CodeType) -> _Code:
             elif kind == "GLOBAL" or each.argval in code.co_freevars:
                 found.stores.setdefault(line, []).append(None)
             else:
-                (found.containers if before.opname in _LITERALS else others).add(each.argval)
+                (found.containers if _stores_literal(position, instructions) else others).add(each.argval)
         elif action == "LOAD" and kind in ("ATTR", "METHOD", "GLOBAL"):
             # NumPy's generators are compiled in a way that reports no calls, so they are known by name.
             if each.argval == "random":
