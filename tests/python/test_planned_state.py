@@ -205,15 +205,15 @@ def test_replacing_data_takes_effect(torch_device):
     assert_same(run(ON_GPU), run(None))
 
 
-def test_data_is_not_replaced_under_something_that_refers_to_it(torch_device):
+def test_what_refers_to_replaced_data_keeps_the_old_values(torch_device):
     model, optimizer = build(torch_device)
     with plan_for(model, None, ON_GPU[:1]).apply(model, optimizer):
         weight = model.head.weight
         with pytest.raises(Unsupported, match="same shape and dtype"):
             weight.data = weight.data.double()
-        backup = weight.data
-        with pytest.raises(Unsupported, match="nothing refers to the old"):
-            weight.data = torch.zeros_like(backup)
+        backup, expected = weight.data, weight.detach().clone()
+        weight.data = torch.zeros_like(backup)
+        assert_same([backup, weight.detach()], [expected, torch.zeros_like(expected)])
 
 
 def test_a_weight_that_was_spilled_while_loading_can_be_cast(torch_device):

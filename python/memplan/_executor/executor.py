@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
 import functools
+import itertools
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -17,17 +19,20 @@ from torch.optim import Optimizer
 from memplan._base.errors import BadInput
 from memplan._executor import eager, structure
 from memplan._executor.activations import Activations, Tape, recording
-from memplan._executor.chunk import Chunk, Member
+from memplan._executor.chunk import Chunk
+from memplan._executor.early_update import refuse_early_state
 from memplan._executor.fallbacks import implementation_of
 from memplan._executor.heads import Heads
 from memplan._executor.link import Link
 from memplan._executor.loading import Loader
+from memplan._executor.member import Member
+from memplan._executor.new_optimizers import follow_new_optimizers
 from memplan._executor.paged import Paged
 from memplan._executor.partial_step import is_separable
 from memplan._executor.projection import Use, refuse_if_late
 from memplan._executor.script_line import warn
 from memplan._executor.updates import Updates
-from memplan._executor.weights import Pager, page_in, plain_state
+from memplan._executor.weights import Pager, export_paged, page_in, unshared
 from memplan._executor.writes import data_uses
 from memplan._formats.plan import FALLBACKS, ChunkPlacement, PlanData, StatePlacement
 from memplan._torch.internals import (
@@ -138,50 +143,67 @@ class Executor:
             for p in m.parameters(False)
             if isinstance(p, Paged) or structure.is_pageable(m, p)
         }
-        paged: set[int] = set()
         state = self.plan.state
-        for chunk in state.chunks if state else ():
+        chunks = state.chunks if state else []
+        on_host = [each for chunk in chunks if chunk.weights == "host" for each in chunk.parameters]
+        wanted = {each: parameters[each] for each in on_host if id(parameters.get(each)) in movable}
+        paged = set(map(id, unshared(wanted)))
+        for chunk in chunks:
             if not (members := [parameters[each] for each in chunk.parameters if each in parameters]):
                 continue
-            self._unassigned.append((chunk, list(members)))
-            if chunk.weights == "host" and (weights := [p for p in members if id(p) in movable]):
+            self._unassigned.append((chunk, members))
+            if weights := [p for p in members if id(p) in paged]:
                 if self._pager is None:
                     assert state
                     link = self.link_for(weights[0].device)
                     self._pager = Pager(link, state.chunk_bytes, state.paged_chunks, state.slots, state.prefetch)
                 self._pager.fill(weights)
-                paged.update(map(id, weights))
         for parameter in parameters.values():
             if id(parameter) not in paged:
                 page_in(parameter)
-        if paged:
-            self._undo.append(on_state_dict(model, plain_state))
+        # The layers get the hook too, since a script may ask a part of the model for its state_dict.
+        for module in model.modules() if state else ():
+            if module is model or any(id(p) in paged for p in module.parameters(False)):
+                self._undo.append(on_state_dict(module, export_paged))
+        if state:
+            self._undo.append(on_state_dict(model, refuse_early_state))
+            self._undo.append(follow_new_optimizers(self))
 
     def _assign_chunks(self) -> None:
-        """An optimizer may be made after the model's first call."""
-        if not (state := self.plan.state) or not self._unassigned:
+        """Runs before each forward pass, since the script may have changed its optimizers, or frozen a layer."""
+        if not (state := self.plan.state) or (self._updates and not torch.is_grad_enabled()):
             return
-        for optimizer in self.optimizers():
-            groups = {id(p): number for number, group in enumerate(optimizer.param_groups) for p in group["params"]}
-            for chunk, parameters in self._unassigned:
-                members = [
-                    Member(p, optimizer, groups[id(p)]) for p in parameters if id(p) in groups and p.requires_grad
-                ]
-                parameters[:] = [p for p in parameters if id(p) not in groups and p.requires_grad]
-                if members:
+        optimizers = list({id(each): each for each in self.optimizers()}.values())
+        held = [{id(p) for group in each.param_groups for p in group["params"]} for each in optimizers]
+        owners = collections.Counter(itertools.chain.from_iterable(held))
+        shared = {each for each, count in owners.items() if count > 1}
+        for optimizer, ids in zip(optimizers, held, strict=True):
+            updates = self._updates.get(id(optimizer))
+            if updates and not updates.is_for(optimizer):
+                updates = None
+            # An optimizer that the plan cannot split may still work beside one that it can.
+            new = ids - (updates.parameter_ids if updates else set() if is_separable(optimizer) else shared)
+            for chunk, parameters in self._unassigned if new else ():
+                if members := [Member(p) for p in parameters if id(p) in new and p.requires_grad]:
                     link = self.link_for(members[0].parameter.device)
                     is_oversize = any(member.parameter.nbytes > state.chunk_bytes for member in members)
-                    self._updates_of(optimizer, link, state).add(Chunk(link, members, chunk, is_oversize))
-            self._unassigned = [each for each in self._unassigned if each[1]]
+                    updates = self._updates_of(optimizer, link, state)
+                    updates.add(Chunk(link, members, chunk, is_oversize))
+            if updates:
+                updates.prepare(shared)
 
     def _updates_of(self, optimizer: Optimizer, link: Link, state: StatePlacement) -> Updates:
-        if id(optimizer) not in self._updates:
-            if not is_separable(optimizer):
-                raise BadInput(f"the plan was made for another optimizer than {type(optimizer).__name__}: plan again")
-            self._updates[id(optimizer)] = Updates(
-                link, optimizer, state.update_in_backward, state.fused, self._end_step
-            )
-        return self._updates[id(optimizer)]
+        earlier = self._updates.get(id(optimizer))
+        if earlier and earlier.is_for(optimizer):
+            return earlier
+        if not is_separable(optimizer):
+            raise BadInput(f"the plan was made for another optimizer than {type(optimizer).__name__}: plan again")
+        updates = Updates(link, optimizer, state.update_in_backward, state.fused, self._end_step)
+        if earlier:  # its optimizer was freed, and this one got the same id
+            earlier.remove()
+            updates.count = earlier.count
+        self._updates[id(optimizer)] = updates
+        return updates
 
     def _end_step(self) -> None:
         if self._pager:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
-from memplan._base.errors import Unsupported
+from memplan._executor.homes import DeviceHome, LooseHome
 from memplan._executor.link import Link
-from memplan._executor.paged import LooseHome, Paged
+from memplan._executor.ownership import owns_its_memory
+from memplan._executor.paged import Paged
+from memplan._executor.script_line import refusal
 from memplan._executor.shared_hooks import SharedHooks
 from memplan._executor.structure import is_pageable
 from memplan._executor.weights import page_in, page_out
@@ -22,7 +25,24 @@ class Loader:
 
     def __init__(self, link_for: Callable[[torch.device], Link]) -> None:
         self.link_for, self.spills = link_for, False
+        self._waiting: list[tuple[weakref.ref[nn.Module], str]] = []
         _hooks.join(self)
+
+    def spill(self, module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+        """A weight with an alias waits. Code that loads a checkpoint usually drops it before the next weight."""
+        earlier, self._waiting = self._waiting, []
+        for owner, key in earlier:
+            if (alive := owner()) is not None and isinstance(weight := getattr(alive, key, None), nn.Parameter):
+                self._try_to_spill(alive, key, weight)
+        self._try_to_spill(module, name, parameter)
+
+    def _try_to_spill(self, module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+        if not parameter.is_cuda or not is_pageable(module, parameter):
+            return
+        if owns_its_memory(parameter):
+            page_out(parameter, self.link_for(parameter.device))
+        else:
+            self._waiting.append((weakref.ref(module), name))
 
     def move(self, model: nn.Module, device: torch.device) -> None:
         self.spills = True
@@ -35,10 +55,10 @@ class Loader:
         _hooks.leave(self)
 
 
-def _spill(module: nn.Module, _: str, parameter: nn.Parameter | None) -> None:
+def _spill(module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
     for loader in _hooks.members:
-        if loader.spills and parameter is not None and parameter.is_cuda and is_pageable(module, parameter):
-            page_out(parameter, loader.link_for(parameter.device))
+        if loader.spills and parameter is not None:
+            loader.spill(module, name, parameter)
             return
 
 
@@ -51,12 +71,10 @@ def _move(
             converted = convert(sample)
             if (converted.dtype, converted.device) == (sample.dtype, sample.device) and parameter.dim() < 4:
                 continue
-            if isinstance(parameter.place.home, LooseHome):
+            if isinstance(parameter.place.home, LooseHome | DeviceHome):
                 page_in(parameter)
             elif converted is not sample:
-                raise Unsupported(
-                    "the plan keeps this model's weights on the host: remove the plan before converting it"
-                )
+                raise refusal("the plan keeps this model's weights on the host: remove the plan before converting it")
     result = original(module, convert, *args, **kwargs)
     for name, parameter in module.named_parameters(recurse=False):
         _spill(module, name, parameter)

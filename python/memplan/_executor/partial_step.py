@@ -26,7 +26,7 @@ def is_separable(optimizer: torch.optim.Optimizer) -> bool:
 
 
 def can_fuse(optimizer: torch.optim.Optimizer) -> bool:
-    """Not where the user has chosen how it runs."""
+    """Adam may use its fused kernel, unless the script has set `fused` or `foreach`."""
     unset = all(group.get("fused") is None and group.get("foreach") is None for group in optimizer.param_groups)
     real = all(p.is_floating_point() for group in optimizer.param_groups for p in group["params"])
     return isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW) and unset and real
@@ -38,7 +38,7 @@ def settings_of(group: GroupSettings) -> GroupSettings:
 
 @dataclasses.dataclass
 class Update:
-    """Plain tensors, all on one device, in place of a parameter's own."""
+    """What the optimizer sees of one parameter: ordinary tensors, all on the device that runs the update."""
 
     group: int
     weight: torch.Tensor
@@ -54,8 +54,13 @@ class PartialStep:
         vars(self._optimizer).update({name: value for name, value in vars(optimizer).items() if name != "step"})
         self._groups = [settings_of(group) | ({"fused": True} if fuse else {}) for group in optimizer.param_groups]
 
+    @property
+    def unscales(self) -> bool:
+        """Whether a GradScaler has left it to the fused kernel to unscale the gradients, which it does in place."""
+        return getattr(self._optimizer, "grad_scale", None) is not None
+
     def copy_settings(self) -> None:
-        """A scheduler or a GradScaler may write to those that are tensors."""
+        """Copies the settings that are tensors, which a scheduler or a GradScaler may write to meanwhile."""
         for settings in (*self._groups, vars(self._optimizer)):
             tensors = {key: value for key, value in settings.items() if isinstance(value, torch.Tensor)}
             settings.update({key: value.to("cpu", copy=True) for key, value in tensors.items()})

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
+import sys
 import threading
 import warnings
 from collections.abc import Iterator
@@ -17,14 +17,19 @@ _place = threading.local()
 
 
 def _users_frame() -> FrameType | None:
-    frame = inspect.currentframe()
-    while frame and not classify(frame.f_code.co_filename)[1]:
-        frame = frame.f_back
-    return frame
+    """Autograd's threads run none of the user's code, so there the main thread's line counts."""
+    frames = sys._current_frames()
+    for thread in (threading.current_thread(), threading.main_thread()):
+        frame = frames.get(thread.ident or 0)
+        while frame and not classify(frame.f_code.co_filename)[1]:
+            frame = frame.f_back
+        if frame:
+            return frame
+    return None
 
 
 def script_line() -> str:
-    """The innermost line of the user's own code that is running. It is empty on autograd's threads, which have none."""
+    """The innermost line of the user's own code that is running. It is empty if there is none."""
     frame = _users_frame()
     return f"{classify(frame.f_code.co_filename)[0]}:{frame.f_lineno}" if frame else ""
 

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import warnings
 from collections.abc import Iterator, MutableMapping, Sequence
 from typing import Any
 
 import torch
 
 from memplan._base.errors import BadInput, OutOfMemory
+from memplan._executor.homes import Home, LooseHome
 from memplan._executor.link import Host, Link, Span
-from memplan._executor.paged import Home, LooseHome, Paged, Place
+from memplan._executor.ownership import owns_its_memory
+from memplan._executor.paged import Paged, Place
 from memplan._formats.plan import CHUNK_ALIGNMENT
 from memplan._torch.internals import become, unobserved
 
@@ -19,27 +22,39 @@ _LONGEST_ORDER = 20_000
 
 
 def page_out(parameter: torch.Tensor, link: Link) -> None:
-    """To ordinary host memory of its own."""
+    """Moves it to unpinned host memory of its own."""
     with unobserved():
         host = link.host(parameter.nbytes, pinned=False)
         link.send(Span.of(parameter), host).finish()
-        become(parameter, Paged.over(Place(LooseHome(link, host), 0, host.size), parameter))
+        become(parameter, Paged.over(Place.loose(link, host), parameter))
 
 
 def page_in(parameter: torch.Tensor) -> None:
     if isinstance(parameter, Paged):
         with unobserved():
-            become(parameter, parameter.detach().clone())
+            become(parameter, parameter.bring_back())
 
 
-def plain_state(_: object, state: MutableMapping[str, Any], *__: object) -> None:
-    """A hook that gives state_dict ordinary CPU tensors. Tied weights stay tied."""
-    copies: dict[int, torch.Tensor] = {}
+def unshared(weights: dict[str, torch.Tensor]) -> list[torch.Tensor]:
+    """Those that can move to the host. The others stay, which takes memory that the plan did not count on."""
+    if shared := [name for name, weight in weights.items() if not owns_its_memory(weight)]:
+        others = f" and {len(shared) - 1} more" if len(shared) > 1 else ""
+        warnings.warn(
+            f"the plan leaves {shared[0]}{others} on the GPU, because another tensor shares the memory. Take aliases "
+            "such as .data or state_dict() after the plan is applied, or clone them",
+            stacklevel=2,
+        )
+    return [weight for name, weight in weights.items() if name not in shared]
+
+
+def export_paged(_: object, state: MutableMapping[str, Any], *__: object) -> None:
+    """A state_dict hook. Its paged entries still alias the weights, and serializers can see which are tied."""
+    exported: dict[object, Paged] = {}
     for key, value in state.items():
-        if isinstance(value, Paged):
-            if id(value.place) not in copies:
-                copies[id(value.place)] = value.to_host()
-            state[key] = copies[id(value.place)]
+        if isinstance(value, Paged) and not isinstance(value, torch.nn.Parameter):
+            value.has_address = True
+            # Pickle stores tied weights once only if they are one object.
+            state[key] = exported.setdefault((value.place, value.storage_offset(), value.shape, value.stride()), value)
 
 
 class ChunkHome(Home):
@@ -51,7 +66,7 @@ class ChunkHome(Home):
 
     @contextlib.contextmanager
     def on_device(self, modifies: bool) -> Iterator[tuple[torch.Tensor, int]]:
-        self._wait_for_update()
+        self.wait_for_update()
         with self._in_use:
             yield from self._visit(modifies)
 
@@ -80,12 +95,11 @@ class ChunkHome(Home):
         return Host(store.on_host(self._number) if store else None, self._pager.chunk_bytes)
 
     def on_host(self) -> torch.Tensor:
-        self._wait_for_update()
+        self.wait_for_update()
         with self._in_use:
             return self._host().tensor()
 
     def forget_copy(self) -> None:
-        """After a write on the host, during which a prefetch may have started."""
         if self._pager.store:
             with self._in_use:
                 self._pager.store.evict(self._number)
@@ -104,6 +118,9 @@ class Pager:
         self._order: list[int] = []
         self.end_step()
 
+    def __del__(self) -> None:
+        self.store = None  # waits for any prefetch, which must not write to the slots once they are freed
+
     def fill(self, parameters: Sequence[torch.Tensor]) -> None:
         home, offset = ChunkHome(self, self._filled), 0
         self._filled += 1
@@ -112,8 +129,12 @@ class Pager:
                 raise BadInput("a chunk of the plan does not hold its parameters")
             with unobserved():
                 paged = Paged.over(Place(home, offset, parameter.nbytes), parameter)
-                self.link.fill(paged.on_host(), parameter.on_host() if isinstance(parameter, Paged) else parameter)
-                become(parameter, paged)
+                if isinstance(parameter, Paged):
+                    self.link.fill(paged.on_host(), parameter.on_host())
+                    parameter.place.move(home, offset)
+                else:
+                    self.link.fill(paged.on_host(), parameter)
+                    become(parameter, paged)
             offset += -(-parameter.nbytes // CHUNK_ALIGNMENT) * CHUNK_ALIGNMENT
 
     def note_use(self, chunk: int) -> None:
@@ -121,7 +142,7 @@ class Pager:
             self._used.append(chunk)
 
     def end_step(self) -> None:
-        """The next step is taken to use its chunks as this one did."""
+        """Prefetching assumes that the next step uses the chunks in the order in which this one did."""
         used, self._used = self._used, []
         if len(used) > 1 and used[0] == used[-1]:
             used.pop()

@@ -13,6 +13,7 @@ from torch._prims_common import is_non_overlapping_and_dense_or_false
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _foreach_utils, _python_dispatch
 from torch.utils._pytree import keystr, tree_flatten, tree_flatten_with_path, tree_leaves, tree_map, tree_map_only
+from torch.utils.hooks import RemovableHandle
 
 __all__ = [
     "StorageWeakRef",
@@ -59,6 +60,17 @@ def is_dense(tensor: torch.Tensor) -> bool:
 
 def version(tensor: torch.Tensor) -> int:
     return tensor._version
+
+
+def tensors_on_storage(tensor: torch.Tensor) -> int:
+    """How many tensors share its memory, itself included."""
+    storage = tensor.untyped_storage()  # this object counts as a user too
+    return torch._C._storage_Use_Count(storage._cdata) - 1
+
+
+def set_data(tensor: torch.Tensor, value: torch.Tensor) -> None:
+    """Torch's own `tensor.data = value`, for a subclass that overrides it."""
+    _C.TensorBase.data.__set__(tensor, value)
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -160,7 +172,7 @@ def allow_foreach(cls: type[torch.Tensor]) -> None:
 
 
 def become(parameter: torch.Tensor, other: torch.Tensor) -> None:
-    """Changes what a parameter is, under everything that refers to it. `other` is used up."""
+    """Turns a parameter into `other` in place, so that every reference to it follows. `other` is used up."""
     gradient, is_plain = parameter.grad, type(other) is torch.Tensor
     torch._C._swap_tensor_impl(parameter, other.requires_grad_(parameter.requires_grad))
     parameter.__class__ = nn.Parameter if is_plain else type(other)
@@ -168,6 +180,10 @@ def become(parameter: torch.Tensor, other: torch.Tensor) -> None:
     if is_plain:
         del vars(parameter)["_is_param"], vars(parameter)["place"]
     parameter.grad = gradient
+    # The hooks stay on the Python object, but autograd calls them only once they are assigned again.
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if (hooks := getattr(parameter, name)) is not None:
+            setattr(parameter, name, hooks)
 
 
 def own_tensors(module: nn.Module) -> list[torch.Tensor]:
@@ -185,6 +201,29 @@ def has_gradient_hooks(parameter: torch.Tensor) -> bool:
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return bool(optimizer._optimizer_step_pre_hooks)
+
+
+def count_step_hooks(optimizer: torch.optim.Optimizer) -> int:
+    return len(optimizer._optimizer_step_pre_hooks) + len(optimizer._optimizer_step_post_hooks)
+
+
+def hooks_beside(handle: RemovableHandle) -> Any:
+    """The dictionary that holds this hook, in the order of their calls."""
+    return handle.hooks_dict_ref() or {}
+
+
+def run_last(handle: RemovableHandle) -> bool:
+    """Moves a hook behind the others, and says whether it had to."""
+    hooks = hooks_beside(handle)
+    if len(hooks) < 2 or next(reversed(hooks)) == handle.id:
+        return False
+    hooks[handle.id] = hooks.pop(handle.id)  # autograd does not see the order that move_to_end gives
+    return True
+
+
+def run_first(handle: RemovableHandle) -> None:
+    """For an optimizer's hooks, not for autograd's."""
+    hooks_beside(handle).move_to_end(handle.id, last=False)
 
 
 def unhooked_step(optimizer: torch.optim.Optimizer) -> None:
