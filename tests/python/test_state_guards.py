@@ -217,6 +217,39 @@ def registers_gradient_hooks_late(run):
 
 
 @among(ALWAYS_RIGHT)
+def keeps_an_alias_from_a_hook(run):
+    aliases = []
+    for layer in run.model.layers[:3]:
+        layer.weight.register_post_accumulate_grad_hook(lambda p: aliases.append(p.grad.detach()))
+    for _ in range(3):
+        run.loss().backward()
+        while aliases:
+            aliases.pop().clamp_(min=0)
+        run.optimizer.step()
+        run.optimizer.zero_grad()
+
+
+@among(ALWAYS_RIGHT)
+def zeroes_first_and_converts_at_the_end(run):
+    run.optimizer = torch.optim.AdamW(run.model.parameters(), eps=1e-3, foreach=True)
+    for _ in range(3):
+        run.optimizer.zero_grad(set_to_none=False)
+        run.loss().backward()
+        run.optimizer.step()
+    run.model.to(run.device)
+    run.stop()
+    run.model.double().zero_grad(set_to_none=False)
+    run.see(run.weight.grad)
+
+
+@among(ALWAYS_RIGHT)
+def goes_on_with_lbfgs(run):
+    run.step()
+    run.optimizer, last = torch.optim.SGD(run.model.layers[2].parameters()), torch.optim.LBFGS([run.weight], max_iter=2)
+    last.step(lambda: (run.model.zero_grad(), loss := run.loss(), torch.autograd.backward(loss, inputs=run.weight))[1])
+
+
+@among(ALWAYS_RIGHT)
 def registers_step_hooks_late(run):
     run.step()
     run.optimizer.register_step_pre_hook(lambda *_: run.see(nn.utils.clip_grad_norm_(run.model.parameters(), 0.1)))

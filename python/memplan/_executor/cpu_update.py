@@ -176,7 +176,7 @@ class CpuUpdate:
         return keys
 
     def _stored(self, value: Any) -> Any:
-        if not isinstance(value, torch.Tensor) or _is_counter(value):
+        if not isinstance(value, torch.Tensor) or _is_counter(value) or not value.numel():
             return value
         paged, _ = paged_entry(self._updater.link, value, pinned=False)
         self._updater.link.fill(paged.on_host(), value)

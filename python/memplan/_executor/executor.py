@@ -151,7 +151,7 @@ class Executor:
         for chunk in chunks:
             if not (members := [parameters[each] for each in chunk.parameters if each in parameters]):
                 continue
-            self._unassigned.append((chunk, members))
+            self._unassigned.append((chunk, list(members)))
             if weights := [p for p in members if id(p) in paged]:
                 if self._pager is None:
                     assert state
@@ -181,8 +181,10 @@ class Executor:
             updates = self._updates.get(id(optimizer))
             if updates and not updates.is_for(optimizer):
                 updates = None
-            # An optimizer that the plan cannot split may still work beside one that it can.
-            new = ids - (updates.parameter_ids if updates else set() if is_separable(optimizer) else shared)
+            new = ids - updates.parameter_ids if updates else ids
+            if not updates and not is_separable(optimizer):
+                # One that the plan cannot split may still work beside, or after, one that it can.
+                new = new.difference(shared, *(each.parameter_ids for each in self._updates.values()))
             for chunk, parameters in self._unassigned if new else ():
                 if members := [Member(p) for p in parameters if id(p) in new and p.requires_grad]:
                     link = self.link_for(members[0].parameter.device)

@@ -31,10 +31,10 @@ class Member:
     def realize_gradient(self) -> None:
         """Replaces a spent gradient that the script has zeroed by an ordinary tensor."""
         if isinstance(gradient := self.parameter.grad, Spent) and gradient.contents.is_known:
-            self.parameter.grad = gradient.take()
+            self.parameter.grad = gradient.give_up()
 
     def look_for_gradient_aliases(self) -> None:
-        """Call it outside the backward pass, in which autograd holds aliases of its own."""
+        """Not in the gradient's own hook, during which autograd holds an alias too."""
         gradient = self.parameter.grad
         is_aliased = gradient is not None and is_movable(gradient) and not owns_its_memory(gradient)
         self._aliased_gradient = storage_id(gradient) if gradient is not None and is_aliased else None

@@ -53,7 +53,7 @@ class Spent(torch.Tensor):
     def _on_meta(self) -> torch.Tensor:
         return torch.empty_strided(self.shape, self.stride(), dtype=self.dtype, device="meta")
 
-    def take(self) -> torch.Tensor:
+    def give_up(self) -> torch.Tensor:
         """The ordinary tensor that takes its place. It cannot be used afterwards."""
         values = self._values_for("step()")
         self.contents.can_be_zeroed, self.contents.is_known, self.contents.values = False, False, None

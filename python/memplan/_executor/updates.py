@@ -23,7 +23,7 @@ from memplan._executor.partial_step import PartialStep, can_fuse
 from memplan._executor.saved_state import StateLoad, bring_back_state, order_new_state
 from memplan._executor.script_line import script_line
 from memplan._executor.spent import Contents, Spent, gradient_is_gone
-from memplan._torch.internals import count_step_hooks, is_dense, run_first, run_last, unobserved
+from memplan._torch.internals import has_step_hooks, is_dense, run_first, run_last, runs_alone, unobserved
 
 
 def _on_gradient(owner: weakref.ref[Updates], number: int, _: torch.Tensor) -> None:
@@ -61,7 +61,7 @@ class Updates:
         self._done: list[Chunk] = []
         self._postponed: set[Chunk] = set()  # from the backward pass to step()
         self._ready: set[Member] = set()
-        self._behind_hooks: list[int] = []  # members whose gradients the script's hooks had yet to see
+        self._hooked: tuple[Chunk, Member] | None = None  # the latest gradient, if it has other hooks
         self._leaving: list[Transfer] = []
         self._leaving_is_large = False
         self._on_cpu: list[CpuUpdate] = []
@@ -97,9 +97,9 @@ class Updates:
 
     def prepare(self, shared: set[int]) -> None:
         """Call it before each forward pass, with the ids of the parameters that are in several optimizers."""
-        run_last(self._before)
-        for _, member, hook in self._members:
-            run_last(hook)
+        run_last(self._before)  # a later hook could replace the closure that holds the update
+        self._hooked = None
+        for _, member, _ in self._members:
             member.is_shared = id(member.parameter) in shared
             member.look_for_gradient_aliases()
         if self._has_new_state and not self._early.is_pending:
@@ -121,13 +121,21 @@ class Updates:
     def take_gradient(self, number: int) -> None:
         if self._weak_optimizer() is None:
             return
-        earlier, self._behind_hooks = self._behind_hooks, []
-        if run_last(self._members[number][2]):
-            # The script has added a hook since the forward pass, and autograd calls it after this one.
-            self._behind_hooks.append(number)
+        chunk, member, hook = self._members[number]
         with unobserved():
-            for each in earlier if self._behind_hooks else [*earlier, number]:
-                self._take(*self._members[each][:2])
+            self._take_hooked()
+            if runs_alone(hook):
+                self._take(chunk, member)
+            else:
+                # Other hooks may be still to come, and may keep an alias. Both are settled by the next gradient.
+                self._ready.discard(member)
+                self._hooked = chunk, member
+
+    def _take_hooked(self) -> None:
+        hooked, self._hooked = self._hooked, None
+        if hooked:
+            hooked[1].look_for_gradient_aliases()
+            self._take(*hooked)
 
     def _take(self, chunk: Chunk, member: Member) -> None:
         if chunk in self._done:
@@ -155,8 +163,8 @@ class Updates:
 
     def _must_wait_for_step(self, chunk: Chunk) -> bool:
         """Whether anything but this optimizer's update may still want the gradients."""
-        has_other_hooks = count_step_hooks(self._optimizer) > 2
-        if has_other_hooks or any(member.is_shared or member.gradient_is_held() for member in chunk.members):
+        is_wanted = any(member.is_shared or member.gradient_is_held() for member in chunk.members)
+        if is_wanted or has_step_hooks(self._optimizer):
             self._postponed.add(chunk)
         return chunk in self._postponed
 
@@ -206,6 +214,8 @@ class Updates:
     def _can_leave(self, member: Member) -> bool:
         """What the script holds on the device is updated there, so that it sees the result."""
         state = self._optimizer.state.get(member.parameter, {})
+        if any(isinstance(each, Paged) and not each.own_host() for each in (member.parameter.grad, *state.values())):
+            return False
         return is_dense(member.parameter) and not member.gradient_is_held() and not held_entries(state)
 
     def _can_overlap(self, member: Member) -> bool:
@@ -243,7 +253,7 @@ class Updates:
         for chunk in self._chunks:
             chunk.drop_prefetched()
         self._chunks = list(dict.fromkeys([*self._done, *self._chunks]))
-        self._has_begun, self._done, self._ready, self._behind_hooks, self._postponed = False, [], set(), [], set()
+        self._has_begun, self._done, self._ready, self._hooked, self._postponed = False, [], set(), None, set()
 
     def _check_step(self) -> None:
         """Raises if what the backward pass has applied is not what this step() would."""
@@ -258,6 +268,8 @@ class Updates:
 
     def _update_the_rest(self) -> None:
         self._find_groups()
+        if self._hooked:
+            self._hooked[1].look_for_gradient_aliases()
         self._check_step()
         self._early.end()
         if not self._done:

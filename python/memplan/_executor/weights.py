@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import warnings
-from collections.abc import Iterator, MutableMapping, Sequence
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import torch
@@ -35,7 +35,7 @@ def page_in(parameter: torch.Tensor) -> None:
             become(parameter, parameter.bring_back())
 
 
-def unshared(weights: dict[str, torch.Tensor]) -> list[torch.Tensor]:
+def unshared(weights: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:
     """Those that can move to the host. The others stay, which takes memory that the plan did not count on."""
     if shared := [name for name, weight in weights.items() if not owns_its_memory(weight)]:
         others = f" and {len(shared) - 1} more" if len(shared) > 1 else ""

@@ -200,30 +200,28 @@ def has_gradient_hooks(parameter: torch.Tensor) -> bool:
 
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    return bool(optimizer._optimizer_step_pre_hooks)
+    """Other than memplan's own."""
+    hooks = (*optimizer._optimizer_step_pre_hooks.values(), *optimizer._optimizer_step_post_hooks.values())
+    return not all(str(getattr(hook, "__module__", "")).startswith("memplan.") for hook in hooks)
 
 
-def count_step_hooks(optimizer: torch.optim.Optimizer) -> int:
-    return len(optimizer._optimizer_step_pre_hooks) + len(optimizer._optimizer_step_post_hooks)
-
-
-def hooks_beside(handle: RemovableHandle) -> Any:
+def _hooks_beside(handle: RemovableHandle) -> Any:
     """The dictionary that holds this hook, in the order of their calls."""
-    return handle.hooks_dict_ref() or {}
+    return handle.hooks_dict_ref()
 
 
-def run_last(handle: RemovableHandle) -> bool:
-    """Moves a hook behind the others, and says whether it had to."""
-    hooks = hooks_beside(handle)
-    if len(hooks) < 2 or next(reversed(hooks)) == handle.id:
-        return False
-    hooks[handle.id] = hooks.pop(handle.id)  # autograd does not see the order that move_to_end gives
-    return True
+def runs_alone(handle: RemovableHandle) -> bool:
+    return len(_hooks_beside(handle)) < 2
+
+
+def run_last(handle: RemovableHandle) -> None:
+    """For an optimizer's hooks, not for autograd's."""
+    _hooks_beside(handle).move_to_end(handle.id)
 
 
 def run_first(handle: RemovableHandle) -> None:
     """For an optimizer's hooks, not for autograd's."""
-    hooks_beside(handle).move_to_end(handle.id, last=False)
+    _hooks_beside(handle).move_to_end(handle.id, last=False)
 
 
 def unhooked_step(optimizer: torch.optim.Optimizer) -> None:
