@@ -1,16 +1,19 @@
 """Whatever a script does to weights, gradients and optimizers, a plan gives the right result or names the line."""
 
 import copy
+import gc
 import io
 import time
 import warnings
+import weakref
 
 import pytest
 import torch
-from memplan import Unsupported
+from memplan import Plan, Unsupported
 from memplan._executor.link import Link
 from memplan._executor.paged import Paged
 from memplan._executor.partial_step import PartialStep
+from memplan._executor.spent import Spent
 from memplan._executor.weights import page_out
 from planned import assert_same, delay_copies, plan_for
 from torch import nn
@@ -243,6 +246,19 @@ def zeroes_first_and_converts_at_the_end(run):
 
 
 @among(ALWAYS_RIGHT)
+def penalizes_its_gradients(run):
+    for _ in range(2):
+        loss = run.loss()
+        with warnings.catch_warnings(action="ignore"):
+            loss.backward(create_graph=True)
+        penalty = run.weight.grad.square().sum()
+        run.model.zero_grad()
+        (loss + penalty).backward()
+        run.optimizer.step()
+        run.optimizer.zero_grad()
+
+
+@among(ALWAYS_RIGHT)
 def goes_on_with_lbfgs(run):
     run.step()
     run.optimizer, last = torch.optim.SGD(run.model.layers[2].parameters()), torch.optim.LBFGS([run.weight], max_iter=2)
@@ -418,8 +434,8 @@ def test_an_optimizer_that_writes_to_its_gradients(torch_device):
 
 def test_an_optimizer_that_is_not_stepped_yet_is_refused(torch_device):
     def habit(run):
-        parameters = list(run.model.parameters())
-        backbone, run.optimizer = torch.optim.AdamW(parameters[:2]), torch.optim.AdamW(parameters[2:])
+        parameters = run.optimizer.param_groups[0]["params"]
+        backbone = torch.optim.AdamW([parameters.pop(2), parameters.pop(2)])
         run.step(2)
         assert not backbone.state
 
@@ -427,6 +443,19 @@ def test_an_optimizer_that_is_not_stepped_yet_is_refused(torch_device):
     for placement in IN_BACKWARD:
         with pytest.raises(Unsupported, match=r"test_state_guards\.py:\d+: .* before step\(\)"):
             outcome(habit, torch_device, placement, True)
+
+
+def test_a_replaced_optimizer_is_freed_and_the_new_one_updates_in_the_backward_pass(torch_device):
+    run = Run(torch_device, "host", in_backward=True)
+    run.start()
+    run.step()
+    old, run.optimizer = weakref.ref(run.optimizer), torch.optim.SGD(run.model.parameters())
+    gc.collect()
+    assert old() is None
+    run.loss().backward()
+    assert isinstance(run.weight.grad, Spent)
+    run.optimizer.step()
+    run.stop()
 
 
 def test_a_tensor_that_was_assigned_to_data_cannot_silently_part_from_the_weight(torch_device):
@@ -494,3 +523,31 @@ def test_safetensors_and_transformers_save_paged_weights(torch_device):
     with plan_for(model, None, [PLACEMENTS["host"]]).apply(model, optimizer):
         assert isinstance(model.lm_head.weight, Paged)
         assert_same(saved("planned"), expected)
+
+
+def test_a_model_that_is_loaded_layer_by_layer_and_saved_fits_a_smaller_budget(memplan_cli, write_script):
+    """Each tensor of the checkpoint is still held when its parameter is registered."""
+    pytest.importorskip("safetensors")
+    script = write_script("""
+        import copy
+        from safetensors.torch import save_model
+        model = nn.Sequential(*(nn.Linear(2048, 2048, bias=False, device="meta") for _ in range(24)))
+        for layer in model:
+            loaded = torch.randn(2048, 2048, device="cuda")
+            layer.weight = nn.Parameter(loaded)
+        del loaded
+        optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
+        for step in range(3):
+            model(torch.randn(4, 2048, device="cuda")).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=False)
+            for value in model.state_dict().values():
+                value.mul_(0.9)
+        best = copy.deepcopy(model[0].state_dict())
+        save_model(model[:2], "model.safetensors")
+    """)
+    options = ("--exact", "--gpu", "l4", "--budget", "320MiB", "--steps", "all", "-o", "plan.json")
+    memplan_cli("plan", *options, script)
+    plan = Plan.load("plan.json").to_dict()
+    assert any(chunk["weights"] == "host" for chunk in plan["state"]["chunks"])
+    assert not [note for note in plan["assumptions"] if "is ruled out" in note]

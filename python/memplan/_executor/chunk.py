@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from memplan._executor.link import Host, Link, Span, Transfer
 from memplan._executor.member import Member, held_entries, paged_entry
 from memplan._executor.ownership import is_movable
-from memplan._executor.paged import Paged
+from memplan._executor.paged import Paged, Place
 from memplan._executor.partial_step import PartialStep, Update
 from memplan._formats.plan import ChunkPlacement
 from memplan._torch.internals import version
@@ -22,7 +22,8 @@ from memplan._torch.internals import version
 class _Visit:
     """A paged gradient's or state tensor's copy on the device."""
 
-    paged: Paged
+    paged: Paged  # held so that its id is not reused
+    place: Place
     host: Host
     copy: torch.Tensor
     writes: int  # to the paged tensor, when it was fetched
@@ -58,13 +59,16 @@ class Chunk:
         return []
 
     def _fetch(self, value: object) -> None:
-        if not isinstance(value, Paged) or not (host := value.own_host()):
+        if not isinstance(value, Paged):
             return
         visit = self._visits.get(id(value))
-        if visit is None or visit.writes != value.place.writes or visit.host is not host:
+        if visit and visit.place is value.place and visit.writes == value.place.writes:
+            return
+        self._visits.pop(id(value), None)
+        if host := value.own_host():
             value.place.home.wait_for_update()
             copy = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=self._link.device)
-            self._visits[id(value)] = _Visit(value, host, copy, value.place.writes)
+            self._visits[id(value)] = _Visit(value, value.place, host, copy, value.place.writes)
             self._arriving.append(self._link.fetch(host, Span.of(copy)))
 
     def prefetch(self, optimizer: Optimizer, members: list[Member], with_gradients: bool) -> None:
@@ -120,7 +124,7 @@ class Chunk:
         return leaving
 
     def _send_back(self, visit: _Visit) -> Transfer:
-        visit.paged.place.writes += 1
+        visit.place.writes += 1
         return self._link.send(Span.of(visit.copy), visit.host)
 
     def _store_state(

@@ -40,13 +40,14 @@ class Member:
         self._aliased_gradient = storage_id(gradient) if gradient is not None and is_aliased else None
 
     def gradient_is_held(self) -> bool:
-        """If so, it has to stay the tensor that it is."""
+        """Whether the script can reach it by another way than .grad. It then has to stay the tensor that it is."""
         if not is_movable(self.parameter.grad):
             return False
         if script_holds_gradient(self.parameter):
             return True
         assert self.parameter.grad is not None
-        return self._aliased_gradient == storage_id(self.parameter.grad)
+        # After backward(create_graph=True), a paged copy would lose the gradient's own graph.
+        return self.parameter.grad.requires_grad or self._aliased_gradient == storage_id(self.parameter.grad)
 
     def send_gradient(self, link: Link) -> list[Transfer]:
         """Makes .grad a paged tensor, which clipping and accumulation can go on using."""

@@ -32,6 +32,11 @@ def _on_gradient(owner: weakref.ref[Updates], number: int, _: torch.Tensor) -> N
         updates.take_gradient(number)
 
 
+def _remove_all(hooks: list[RemovableHandle]) -> None:
+    for hook in hooks:
+        hook.remove()
+
+
 class Updates:
     """For one optimizer, whose own step() then updates the parameters that are in no chunk.
 
@@ -42,12 +47,15 @@ class Updates:
         self, link: Link, optimizer: Optimizer, in_backward: bool, fuse: bool, on_step: Callable[[], None]
     ) -> None:
         self._link, self._in_backward, self._on_step = link, in_backward, on_step
-        self._weak_optimizer = weakref.ref(optimizer)  # one that the script replaces takes its state with it
+        # An optimizer that the script replaces is freed, with its state and the hooks on the gradients.
+        self._weak_optimizer = weakref.ref(optimizer)
         self._fuse = fuse and can_fuse(optimizer)
         self.count = 0  # of chunks updated so far
         self.parameter_ids: set[int] = set()
         self._chunks: list[Chunk] = []  # in the order in which their gradients are expected
-        self._members: list[tuple[Chunk, Member, RemovableHandle]] = []
+        self._members: list[tuple[Chunk, Member]] = []
+        self._gradient_hooks: list[RemovableHandle] = []  # one for each member
+        weakref.finalize(optimizer, _remove_all, self._gradient_hooks).atexit = False
         self._early, self._cpu = EarlyUpdate(), CpuUpdater(link)
         self._has_new_state = False
         self._load: StateLoad | None = None
@@ -91,7 +99,8 @@ class Updates:
         self._chunks.insert(0, chunk)
         for member in chunk.members:
             hook = functools.partial(_on_gradient, weakref.ref(self), len(self._members))
-            self._members.append((chunk, member, member.parameter.register_post_accumulate_grad_hook(hook)))
+            self._members.append((chunk, member))
+            self._gradient_hooks.append(member.parameter.register_post_accumulate_grad_hook(hook))
             self.parameter_ids.add(id(member.parameter))
         self._has_new_state = True
 
@@ -99,7 +108,7 @@ class Updates:
         """Call it before each forward pass, with the ids of the parameters that are in several optimizers."""
         run_last(self._before)  # a later hook could replace the closure that holds the update
         self._hooked = None
-        for _, member, _ in self._members:
+        for _, member in self._members:
             member.is_shared = id(member.parameter) in shared
             member.look_for_gradient_aliases()
         if self._has_new_state and not self._early.is_pending:
@@ -115,16 +124,17 @@ class Updates:
 
     def _find_groups(self) -> None:
         groups = {id(p): number for number, group in enumerate(self._optimizer.param_groups) for p in group["params"]}
-        for _, member, _ in self._members:
+        for _, member in self._members:
             member.group = groups.get(id(member.parameter))
 
     def take_gradient(self, number: int) -> None:
         if self._weak_optimizer() is None:
             return
-        chunk, member, hook = self._members[number]
+        chunk, member = self._members[number]
         with unobserved():
-            self._take_hooked()
-            if runs_alone(hook):
+            if self._hooked != (chunk, member):
+                self._take_hooked()
+            if runs_alone(self._gradient_hooks[number]):
                 self._take(chunk, member)
             else:
                 # Other hooks may be still to come, and may keep an alias. Both are settled by the next gradient.
@@ -259,7 +269,7 @@ class Updates:
         """Raises if what the backward pass has applied is not what this step() would."""
         if change := self._early.find_change(self._optimizer):
             raise self._early.error(change)
-        for chunk, member, _ in self._members:
+        for chunk, member in self._members:
             is_gone = isinstance(member.parameter.grad, Spent) and not member.has_gradient()
             if is_gone and member.group is not None and not self._early.has_applied(member):
                 raise gradient_is_gone("step()")
@@ -284,7 +294,7 @@ class Updates:
             for member in frees:
                 member.parameter.grad = Spent.of(member.parameter, Contents(can_be_zeroed=True))
         # The optimizer's own step() skips the parameters that have no gradient.
-        parameters = [member.parameter for _, member, _ in self._members]
+        parameters = [member.parameter for _, member in self._members]
         self._hidden = [(parameter, parameter.grad) for parameter in parameters if parameter.grad is not None]
         for parameter in parameters:
             parameter.grad = None
@@ -338,13 +348,12 @@ class Updates:
         with unobserved():
             self._end_round()
             self._settle("")
-            for hook in [*self._hooks, *(hook for *_, hook in self._members)]:
-                hook.remove()
+            _remove_all(self._hooks + self._gradient_hooks)
             self._cpu.close()
             if (optimizer := self._weak_optimizer()) is None:
                 return
             self._find_groups()
-            for _, member, _ in self._members:
+            for _, member in self._members:
                 member.realize_gradient()
                 if isinstance(member.parameter.grad, Paged):
                     member.parameter.grad = member.parameter.grad.bring_back()

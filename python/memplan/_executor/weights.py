@@ -72,9 +72,6 @@ class ChunkHome(Home):
 
     def _visit(self, modifies: bool) -> Iterator[tuple[torch.Tensor, int]]:
         pager, store = self._pager, self._pager.store
-        if store is None:
-            yield pager.slots, 0
-            return
         stream = self.link.stream(self.link.current())
         try:
             offset = store.acquire(self._number, stream).ptr - pager.slots.data_ptr()
@@ -91,8 +88,7 @@ class ChunkHome(Home):
             store.release(self._number, stream, modifies)
 
     def _host(self) -> Host:
-        store = self._pager.store
-        return Host(store.on_host(self._number) if store else None, self._pager.chunk_bytes)
+        return Host(self._pager.store.on_host(self._number), self._pager.chunk_bytes)
 
     def on_host(self) -> torch.Tensor:
         self.wait_for_update()
@@ -100,9 +96,8 @@ class ChunkHome(Home):
             return self._host().tensor()
 
     def forget_copy(self) -> None:
-        if self._pager.store:
-            with self._in_use:
-                self._pager.store.evict(self._number)
+        with self._in_use:
+            self._pager.store.evict(self._number)
 
 
 class Pager:
@@ -119,7 +114,8 @@ class Pager:
         self.end_step()
 
     def __del__(self) -> None:
-        self.store = None  # waits for any prefetch, which must not write to the slots once they are freed
+        # The store goes first. It waits for any prefetch, which would otherwise write to slots that are freed.
+        vars(self).pop("store", None)
 
     def fill(self, parameters: Sequence[torch.Tensor]) -> None:
         home, offset = ChunkHome(self, self._filled), 0
@@ -146,6 +142,6 @@ class Pager:
         used, self._used = self._used, []
         if len(used) > 1 and used[0] == used[-1]:
             used.pop()
-        if self.store and used and used != self._order:
+        if used and used != self._order:
             self.store.set_order(used, self._prefetch)
             self._order = used

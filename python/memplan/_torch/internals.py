@@ -51,11 +51,9 @@ def stream_with_id(device: torch.device, stream_id: int) -> int:
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
-    """Torch's check defines a class at each call, which takes longer than a small chunk's update."""
-    layouts = (torch.contiguous_format, torch.channels_last)
-    return any(tensor.is_contiguous(memory_format=each) for each in layouts) or is_non_overlapping_and_dense_or_false(
-        tensor
-    )
+    """The usual layouts come first, since torch's general check takes longer than a small chunk's update."""
+    is_usual = tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last)
+    return is_usual or is_non_overlapping_and_dense_or_false(tensor)
 
 
 def version(tensor: torch.Tensor) -> int:
