@@ -372,8 +372,7 @@ def patches_step(run):
 
 def before_step(name, action):
     def habit(run):
-        run.optimizer.param_groups[0]["lr"] = torch.tensor(0.01)
-        run.optimizer.param_groups[0]["foreach"] = False
+        run.optimizer.param_groups[0].update(lr=torch.tensor(0.01), betas=[0.9, 0.99], foreach=False)
         run.step()
         run.loss().backward()
         action(run)
@@ -396,6 +395,7 @@ for name, action in {
     "zeroes_the_gradients": lambda run: run.optimizer.zero_grad(set_to_none=False),
     "writes_the_rate": lambda run: run.optimizer.param_groups[0]["lr"].mul_(2),
     "sets_the_rate": lambda run: run.optimizer.param_groups[0].update(lr=0.1),
+    "edits_the_betas": lambda run: run.optimizer.param_groups[0]["betas"].reverse(),
     "shrinks_a_group": lambda run: run.optimizer.param_groups[0]["params"].pop(),
     "has_a_second_loss": lambda run: run.loss().backward(),
 }.items():

@@ -33,7 +33,14 @@ def can_fuse(optimizer: torch.optim.Optimizer) -> bool:
 
 
 def settings_of(group: GroupSettings) -> GroupSettings:
-    return {key: value for key, value in group.items() if key != "params"}
+    """Lists are copied, since a schedule may edit one such as `betas` in place."""
+    return {key: list(value) if type(value) is list else value for key, value in group.items() if key != "params"}
+
+
+def _copied_to_host(setting: Any) -> Any:
+    if type(setting) in (tuple, list) and any(isinstance(each, torch.Tensor) for each in setting):
+        return type(setting)(map(_copied_to_host, setting))
+    return setting.to("cpu", copy=True) if isinstance(setting, torch.Tensor) else setting
 
 
 @dataclasses.dataclass
@@ -62,8 +69,7 @@ class PartialStep:
     def copy_settings(self) -> None:
         """Copies the settings that are tensors, which a scheduler or a GradScaler may write to meanwhile."""
         for settings in (*self._groups, vars(self._optimizer)):
-            tensors = {key: value for key, value in settings.items() if isinstance(value, torch.Tensor)}
-            settings.update({key: value.to("cpu", copy=True) for key, value in tensors.items()})
+            settings.update({key: _copied_to_host(value) for key, value in settings.items()})
 
     def run(self, updates: list[Update]) -> None:
         optimizer, device = self._optimizer, updates[0].weight.device
