@@ -91,7 +91,7 @@ class Chunk:
         updates = []
         for member in members:
             if isinstance(member.parameter, Paged):
-                member.parameter.place.begin_write()
+                member.parameter.place.begin_write("the optimizer")
         with contextlib.ExitStack() as stack:
 
             def on_device(value: Any) -> Any:

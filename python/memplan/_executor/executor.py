@@ -84,7 +84,7 @@ class Executor:
         }
         self.loader = Loader(self.link_for) if plan.state and plan.state.paged_chunks else None
         self._pager: Pager | None = None
-        self._unassigned: list[tuple[ChunkPlacement, list[torch.Tensor]]] = []
+        self._placements: list[tuple[ChunkPlacement, list[torch.Tensor]]] = []
         self._optimizers: list[weakref.ref[Optimizer]] = []
         self._updates: dict[int, Updates] = {}
         self._pass = _Pass()
@@ -151,7 +151,7 @@ class Executor:
         for chunk in chunks:
             if not (members := [parameters[each] for each in chunk.parameters if each in parameters]):
                 continue
-            self._unassigned.append((chunk, list(members)))
+            self._placements.append((chunk, list(members)))
             if weights := [p for p in members if id(p) in paged]:
                 if self._pager is None:
                     assert state
@@ -185,7 +185,7 @@ class Executor:
             if not updates and not is_separable(optimizer):
                 # One that the plan cannot split may still work beside, or after, one that it can.
                 new = new.difference(shared, *(each.parameter_ids for each in self._updates.values()))
-            for chunk, parameters in self._unassigned if new else ():
+            for chunk, parameters in self._placements if new else ():
                 if members := [Member(p) for p in parameters if id(p) in new and p.requires_grad]:
                     link = self.link_for(members[0].parameter.device)
                     is_oversize = any(member.parameter.nbytes > state.chunk_bytes for member in members)

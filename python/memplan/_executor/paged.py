@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from memplan._executor.activations import announce_write
 from memplan._executor.homes import DeviceHome, Home, LooseHome
 from memplan._executor.link import Host, Link
 from memplan._executor.script_line import refusal
@@ -51,8 +52,9 @@ class Place:
         """The caller has copied the bytes there."""
         self.home, self.offset, self.storage = home, offset, None
 
-    def begin_write(self) -> None:
+    def begin_write(self, writer: str) -> None:
         """Call it before visiting any home, since a visit may hold up the update that this waits for."""
+        announce_write(self.views.values(), writer)
         self.writes += 1
         self.home.wait_to_write()
 
@@ -264,7 +266,7 @@ def _on_device(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     for tensor in written:
         if isinstance(tensor, Paged):
             modified.add(id(tensor.place.home))
-            tensor.place.begin_write()
+            tensor.place.begin_write(op.name())
     buffers: dict[int, tuple[torch.Tensor, int]] = {}
     originals: dict[int, Paged] = {}
     with contextlib.ExitStack() as visits:

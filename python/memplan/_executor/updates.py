@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import sys
-import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -21,7 +20,7 @@ from memplan._executor.member import Member, held_entries
 from memplan._executor.paged import Paged
 from memplan._executor.partial_step import PartialStep, can_fuse
 from memplan._executor.saved_state import StateLoad, bring_back_state, order_new_state
-from memplan._executor.script_line import script_line
+from memplan._executor.script_line import warn
 from memplan._executor.spent import Contents, Spent, gradient_is_gone
 from memplan._torch.internals import has_step_hooks, is_dense, run_first, run_last, runs_alone, unobserved
 
@@ -360,8 +359,7 @@ class Updates:
                 is_fused = member.group is not None and optimizer.param_groups[member.group].get("fused")
                 bring_back_state(optimizer, member.parameter, bool(is_fused))
         if is_unstepped:
-            warnings.warn(
-                f"{script_line()}: the last backward pass was not followed by step(), but the plan has applied its "
-                "update. Call step(), or remove the plan before that backward pass",
-                stacklevel=2,
+            warn(
+                "the last backward pass was not followed by step(), but the plan has applied its "
+                "update. Call step(), or remove the plan before that backward pass"
             )

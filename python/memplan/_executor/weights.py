@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import threading
-import warnings
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ from memplan._executor.homes import Home, LooseHome
 from memplan._executor.link import Host, Link, Span
 from memplan._executor.ownership import owns_its_memory
 from memplan._executor.paged import Paged, Place
+from memplan._executor.script_line import warn
 from memplan._formats.plan import CHUNK_ALIGNMENT
 from memplan._torch.internals import become, unobserved
 
@@ -39,10 +39,9 @@ def unshared(weights: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:
     """Those that can move to the host. The others stay, which takes memory that the plan did not count on."""
     if shared := [name for name, weight in weights.items() if not owns_its_memory(weight)]:
         others = f" and {len(shared) - 1} more" if len(shared) > 1 else ""
-        warnings.warn(
+        warn(
             f"the plan leaves {shared[0]}{others} on the GPU, because another tensor shares the memory. Take aliases "
-            "such as .data or state_dict() after the plan is applied, or clone them",
-            stacklevel=2,
+            "such as .data or state_dict() after the plan is applied, or clone them"
         )
     return [weight for name, weight in weights.items() if name not in shared]
 

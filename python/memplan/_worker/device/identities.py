@@ -13,21 +13,24 @@ from memplan._native import _tracer
 from memplan._torch.internals import handles_of, unobserved
 
 
+def _memory_of(tensor: torch.Tensor) -> torch.Tensor:
+    """For a tensor that a plan keeps on the host, that is what is stored there."""
+    if not isinstance(tensor, Paged):
+        return tensor
+    with unobserved(), off_device():
+        return tensor.on_host()
+
+
 def identity_of(tensor: torch.Tensor) -> int:
-    """A tensor that a plan keeps on the host has the identity of what is stored there."""
-    if isinstance(tensor, Paged):
-        with unobserved():
-            tensor = tensor.on_host()
-    return _tracer.identity_of(*handles_of([tensor]))
+    memory = _memory_of(tensor)
+    return _tracer.identity_of(handles_of([memory])[0])
 
 
 def declare(tensor: torch.Tensor, *parts: object) -> None:
     """Says that the tensor's values are decided by `parts`, whose text has to be the same in every run."""
     digest = hashlib.blake2b(repr(parts).encode(errors="replace"), digest_size=8).digest()
-    if isinstance(tensor, Paged):
-        with unobserved():
-            tensor = tensor.on_host()
-    _tracer.declare_identity(*handles_of([tensor]), int.from_bytes(digest))
+    memory = _memory_of(tensor)
+    _tracer.declare_identity(handles_of([memory])[0], int.from_bytes(digest))
 
 
 def move(to: torch.Tensor, source: torch.Tensor) -> None:

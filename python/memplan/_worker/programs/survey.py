@@ -18,6 +18,7 @@ from memplan._base.patching import Function
 from memplan._executor import structure
 from memplan._executor.executor import Executor
 from memplan._executor.fallbacks import implementation_of
+from memplan._executor.ownership import owns_its_memory
 from memplan._executor.partial_step import GroupSettings, can_fuse, is_separable, settings_of
 from memplan._executor.projection import Use
 from memplan._formats.plan import PlanData, PlannedModel, Rows
@@ -88,7 +89,7 @@ class Surveyor(Executor):
                 allocation=allocation,
                 bytes=parameter.nbytes,
                 elements=parameter.numel(),
-                pageable=id(parameter) in pageable and allocation >= 0,
+                pageable=id(parameter) in pageable and allocation >= 0 and owns_its_memory(parameter),
             )
             self._parameters.append(_Watched(parameter, noted))
             if parameter.requires_grad:
