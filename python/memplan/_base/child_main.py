@@ -26,9 +26,12 @@ def _main() -> None:
     module, descriptor, *arguments = sys.argv[1:]
     connection = socket.socket(fileno=int(descriptor))
     connection.set_inheritable(False)
+    worker = importlib.import_module(module)
+    # Some things can be done only while a process has one thread.
+    getattr(worker, "before_threads", lambda: None)()
     threading.Thread(target=_end_with_parent, args=(connection,), daemon=True).start()
     faulthandler.enable(all_threads=False)
-    importlib.import_module(module).main(Channel(connection), *arguments)
+    worker.main(Channel(connection), *arguments)
 
 
 if __name__ == "__main__":

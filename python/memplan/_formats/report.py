@@ -10,6 +10,7 @@ from memplan._formats.codec import Document
 from memplan._formats.common import Place, Site, Size, Verdict
 
 Cause = Literal["too_big", "fragmented", "leaking", "another_process"]
+FileChange = Literal["created", "appended", "changed", "deleted"]
 
 
 class Failure(Place, frozen=True, kw_only=True):
@@ -66,6 +67,14 @@ class RankSummary(Struct, frozen=True, kw_only=True):
     peak_requested: Size
 
 
+class WrittenFile(Struct, frozen=True, kw_only=True):
+    """What the script did to one file of its private view."""
+
+    path: str
+    change: FileChange
+    kept: bool  # whether --keep-files did the same to the real file
+
+
 class ReportSummary(Document, frozen=True, kw_only=True):
     """The part of a report that `memplan diff` needs. A report that is kept as a baseline may leave out the rest."""
 
@@ -105,6 +114,7 @@ class ReportData(ReportSummary, frozen=True, kw_only=True):
     ranks: list[RankSummary] = []
     ops: dict[str, int]
     adapters: dict[str, str] = {}
+    files: list[WrittenFile] = []
     assumptions: list[str]
 
 

@@ -12,6 +12,7 @@ from memplan._formats.report import Failure, Growth, MaximumReport, Peak, Report
 
 _BAR_WIDTH = 30
 _LARGEST_SHOWN = 5
+_FILES_SHOWN = 12
 _CATEGORY_ORDER = (
     "parameters", "gradients", "optimizer_state", "activations", "temporaries", "workspace", "other", "fragmentation",
 )  # fmt: skip
@@ -33,7 +34,12 @@ def place_lines(place: Place | Peak) -> Iterator[str]:
 def _headline(report: ReportData) -> str:
     gpu, limit = report.gpu, f"{format_size(report.limit)} ({report.limit:,} bytes)"
     if report.verdict == "fits":
-        return f"FITS on {gpu}: it reserves {format_size(report.peak_reserved)} of {limit}."
+        if not report.peak_reserved and not any(report.ops.values()):
+            return f"NOTHING RAN ON THE GPU, so this says nothing of what fits on {gpu}."
+        reserves = f"it reserves {format_size(report.peak_reserved)} of {limit}"
+        if not report.steps:
+            return f"NO TRAINING STEP WAS SEEN. What did run fits on {gpu}: {reserves}."
+        return f"FITS on {gpu}: {reserves}, over {report.steps:,} step{'s' * (report.steps > 1)}."
     needs = f"it needs {format_size(report.needed or report.peak.reserved)}, and the limit is {limit}"
     if report.verdict == "does_not_fit":
         return f"DOES NOT FIT on {gpu} ({(report.cause or 'too_big').replace('_', ' ')}): {needs}."
@@ -112,6 +118,19 @@ def what_if_lines(what_ifs: list[WhatIf], lower_bound: int | None) -> Iterator[s
     yield f"  {'no fragmentation at all':43}{format_size(lower_bound):>12}"
 
 
+def _files(report: ReportData) -> Iterator[str]:
+    for is_kept, title in (
+        (True, "Files that were kept"),
+        (False, "Files that the script wrote in its private view; the real ones are as they were"),
+    ):
+        if files := [file for file in report.files if file.kept == is_kept]:
+            yield from ("", title)
+        for file in files[:_FILES_SHOWN]:
+            yield f"  {file.change:10}{file.path.removeprefix(os.getcwd() + os.sep)}"
+        if len(files) > _FILES_SHOWN:
+            yield f"  and {len(files) - _FILES_SHOWN:,} more, which --json lists"
+
+
 def _basis(report: ReportData) -> Iterator[str]:
     if total := sum(report.ops.values()):
         yield ""
@@ -133,6 +152,7 @@ def render(report: ReportData) -> str:
     lines += growth_lines(report.growth)
     lines += what_if_lines(report.what_ifs, report.lower_bound)
     lines += bullets("What to do", report.remedies)
+    lines += _files(report)
     lines += _basis(report)
     return join_lines(lines)
 
