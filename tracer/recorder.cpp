@@ -23,7 +23,6 @@ void Recorder::restart(std::string gpu, TorchVersion torch) {
   fresh.sites = std::move(trace_.sites);
   trace_ = std::move(fresh);
   assumptions_.clear();
-  last_refusal_.clear();
   ++trace_number_;
 }
 
@@ -47,8 +46,10 @@ Recorder::Ticket Recorder::allocate(const Allocation& allocation) {
     throw Unsupported("a tensor of " + std::to_string(allocation.upper_bytes / kGiB) +
                       " GiB fits no GPU, and is beyond memplan's limit of 16 TiB: check its shape");
   }
-  const std::scoped_lock lock(mutex_);
+  if (!closed_because_.empty()) throw Unsupported(closed_because_);
+  std::unique_lock lock(mutex_);
   if (trace_.allocations.size() == kMaxAllocations) {
+    lock.unlock();  // A refusal calls its listener.
     throw Unsupported("a trace holds at most 20 million allocations: trace fewer steps");
   }
   const auto id = static_cast<AllocationId>(trace_.allocations.size());
@@ -85,9 +86,12 @@ void Recorder::mark(EventKind kind, std::int64_t value) {
 
 void Recorder::add_op(SiteId site, Provenance provenance, OpTime time,
                       std::span<const Ticket> operands) {
-  const std::scoped_lock lock(mutex_);
-  if (trace_.ops.size() == kMaxOps)
+  if (!closed_because_.empty()) throw Unsupported(closed_because_);
+  std::unique_lock lock(mutex_);
+  if (trace_.ops.size() == kMaxOps) {
+    lock.unlock();  // A refusal calls its listener.
     throw Unsupported("a trace holds at most 40 million ops: trace fewer steps");
+  }
   for (const Ticket& operand : operands) {
     if (operand.trace == trace_number_) trace_.operands.push_back(operand.id);
   }
@@ -114,16 +118,6 @@ void Recorder::assume_of(const std::string& statement, const std::string& subjec
   std::string& subjects = assumptions_[statement];
   if ((subjects + ',').find(' ' + subject + ',') != std::string::npos) return;
   subjects += (subjects.empty() ? ": " : ", ") + subject;
-}
-
-void Recorder::note_refusal(const std::string& cause_and_remedy) {
-  const std::scoped_lock lock(mutex_);
-  last_refusal_ = cause_and_remedy;
-}
-
-std::string Recorder::last_refusal() {
-  const std::scoped_lock lock(mutex_);
-  return last_refusal_;
 }
 
 Trace Recorder::snapshot() {

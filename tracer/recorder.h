@@ -4,6 +4,7 @@
 #include <mutex>
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include "core/tables.h"
 #include "ops/op_time.h"
@@ -39,10 +40,9 @@ class Recorder {
   // Names `subject` in a list that follows `statement`.
   void assume_of(const std::string& statement, const std::string& subject);
 
-  // Keeps the cause of the latest refusal. The exception that carries it may be caught or wrapped.
-  void note_refusal(const std::string& cause_and_remedy);
-  // Empty if nothing has been refused.
-  std::string last_refusal();
+  // Refuses every later allocation and op, in a process whose trace nobody would read. Call it only
+  // while no other thread records.
+  void close(std::string cause_and_remedy) { closed_because_ = std::move(cause_and_remedy); }
 
   Trace snapshot();
 
@@ -60,7 +60,7 @@ class Recorder {
   std::uint32_t trace_number_ = 0;
   Tables tables_{trace_};
   std::map<std::string, std::string> assumptions_;  // statement, and what follows it
-  std::string last_refusal_;
+  std::string closed_because_;
 };
 
 // Never destroyed, because tensors may be freed while the process exits.

@@ -36,10 +36,6 @@ void install() {
 const Session& session() { return mutable_session(); }
 
 void refuse(const std::string& cause_and_remedy) {
-  recorder().note_refusal(cause_and_remedy);
-  recorder().assume("The script caught this refusal and went on, which a real run would not do: " +
-                        cause_and_remedy + ".",
-                    current_site());
   throw Unsupported("memplan cannot trace this: " + cause_and_remedy);
 }
 

@@ -1,3 +1,4 @@
+#include "core/errors.h"
 #include "core/trace_file.h"
 #include "python/bindings/lookup.h"
 #include "python/bindings/profile.h"
@@ -26,6 +27,16 @@ void label(const std::string& category,
     tracer::label(tensor_at(cdata), category_named(category), name);
 }
 
+void on_refusal(py::function listener) {
+  // Never destroyed, because the interpreter may be gone by then.
+  static auto* const current = new py::function;
+  *current = std::move(listener);
+  Refusal::listener = [](const std::string& message) {
+    const py::gil_scoped_acquire gil;
+    (*current)(py::bytes(message));
+  };
+}
+
 }  // namespace
 
 void bind_recording(py::module_& module) {
@@ -50,7 +61,8 @@ void bind_recording(py::module_& module) {
   module.def("assume_of", [](const std::string& statement, const std::string& subject) {
     recorder().assume_of(statement, subject);
   });
-  module.def("last_refusal", [] { return recorder().last_refusal(); });
+  module.def("on_refusal", on_refusal);
+  module.def("close", [](std::string cause) { recorder().close(std::move(cause)); });
   module.def("refuse",
              [](const std::string& cause_and_remedy) { tracer::refuse(cause_and_remedy); });
 }

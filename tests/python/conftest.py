@@ -1,8 +1,11 @@
+import ctypes
 import dataclasses
+import functools
 import json
 import os
 import subprocess
 import sys
+import tempfile
 import textwrap
 from pathlib import Path
 
@@ -96,3 +99,26 @@ def trace(memplan_cli, write_script):
         return memplan_cli("trace", "--gpu", gpu, *options, write_script(source), *arguments, status=status)
 
     return run
+
+
+@functools.cache
+def kernel_offers(guard):
+    """Asks the kernel directly, so that a fault in the sandbox fails its tests and does not skip them."""
+    if guard == "landlock":
+        return ctypes.CDLL(None).syscall(444, None, 0, 1) >= 3
+    if guard == "python":
+        return True
+    flags, feature = ("-Urm", "userxattr") if guard == "user-namespace" else ("-m", "metacopy=on")
+    with tempfile.TemporaryDirectory() as folder:
+        mount = f"mount -t overlay overlay -o lowerdir=a,upperdir=b,workdir=c,volatile,{feature} a"
+        command = f"mkdir a b c && unshare {flags} sh -c '{mount}'; found=$?; chmod -R u+rwx .; exit $found"
+        return subprocess.run(command, shell=True, cwd=folder, capture_output=True, check=False).returncode == 0
+
+
+@pytest.fixture(params=["namespace", "user-namespace", "landlock", "python"])
+def guard(request, monkeypatch):
+    """Runs a test under each of the things that can keep a trace's writes from the real files."""
+    if not kernel_offers(request.param):
+        pytest.skip(f"this kernel does not offer {request.param}")
+    monkeypatch.setenv("MEMPLAN_SANDBOX", request.param)
+    return request.param

@@ -118,6 +118,7 @@ class TraceJob(Struct, frozen=True, kw_only=True):
     quiet: bool = False  # hides the program's output
     subject: str = "the script"  # what errors call the program
     caller: Caller | None = None  # for the warm worker
+    starts_from: str | None = None  # the folder of an ended job, whose files this one's program is to see
 
 
 class TraceFindings(Struct, frozen=True, kw_only=True):
@@ -128,6 +129,7 @@ class TraceFindings(Struct, frozen=True, kw_only=True):
     survey: Survey | None
     parallel_survey: ParallelSurvey | None
     observations: Observations | None
+    has_peers: bool = False  # whether it joined a process group with other ranks
 
 
 class VerificationJob(Struct, frozen=True, kw_only=True):

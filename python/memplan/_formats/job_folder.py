@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-import tempfile
+import posix
 from collections.abc import Iterator
 from pathlib import Path
 
-from memplan._base.processes import encode_message
+from memplan._base.folders import scratch_folder
+from memplan._base.processes import decode_message, encode_message
 from memplan._formats.job import TraceJob, VerificationJob
+from memplan._formats.views import ViewEvent
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,15 +21,11 @@ class JobFolder:
 
     @staticmethod
     @contextlib.contextmanager
-    def create(job: TraceJob | VerificationJob) -> Iterator[JobFolder]:
-        with tempfile.TemporaryDirectory(prefix="memplan-", ignore_cleanup_errors=True) as path:
-            folder = JobFolder(Path(path).resolve())
-            folder.diverted.mkdir()
+    def create(job: TraceJob | VerificationJob, inside: Path | None = None) -> Iterator[JobFolder]:
+        with scratch_folder(inside) as path:
+            folder = JobFolder(path)
             folder.job.write_bytes(encode_message(job))
-            try:
-                yield folder
-            finally:
-                folder._remove_empty_folders()
+            yield folder
 
     @property
     def job(self) -> Path:
@@ -50,8 +48,13 @@ class JobFolder:
 
     @property
     def error(self) -> Path:
-        """A Problem, if there is no trace."""
+        """The first Problem of the worker or of any of its children. If it exists, the trace does not count."""
         return self.path / "error"
+
+    @property
+    def spawning(self) -> Path:
+        """A Spawning, while the processes of a torch.multiprocessing.spawn may be running."""
+        return self.path / "spawning"
 
     @property
     def progress(self) -> Path:
@@ -59,18 +62,35 @@ class JobFolder:
         return self.path / "progress"
 
     @property
-    def diverted(self) -> Path:
-        """Holds what the script believes it wrote over its checkpoints."""
-        return self.path / "diverted"
+    def written(self) -> Path:
+        """Holds the files that the program wrote."""
+        return self.path / "written"
 
     @property
-    def made_folders(self) -> Path:
-        """The real folders that the script made, each followed by a NUL."""
-        return self.path / "made_folders"
+    def journal(self) -> Path:
+        """A ViewEvent on each line. Every process of the job appends to it."""
+        return self.path / "journal"
 
-    def _remove_empty_folders(self) -> None:
-        # An empty checkpoint-500/ would be taken for the latest checkpoint when the user resumes.
-        made = self.made_folders.read_bytes().split(b"\0") if self.made_folders.exists() else []
-        for folder in reversed(made):
-            with contextlib.suppress(OSError):
-                os.rmdir(folder)
+    # These two use `posix`, since the sandbox calls them from inside its replacements of the functions in `os`.
+    def record(self, event: ViewEvent) -> None:
+        journal = posix.open(self.journal, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        try:
+            posix.write(journal, encode_message(event) + b"\n")
+        finally:
+            posix.close(journal)
+
+    def events_after(self, offset: int) -> tuple[list[ViewEvent], int]:
+        """The journal's events from that byte on, and the offset of the next one."""
+        try:
+            journal = posix.open(self.journal, os.O_RDONLY)
+        except FileNotFoundError:
+            return [], offset
+        try:
+            text = posix.pread(journal, posix.fstat(journal).st_size - offset, offset)
+        finally:
+            posix.close(journal)
+        *lines, unfinished = text.split(b"\n")
+        return [decode_message(line, ViewEvent) for line in lines], offset + len(text) - len(unfinished)
+
+    def events(self) -> list[ViewEvent]:
+        return self.events_after(0)[0]

@@ -32,7 +32,8 @@ class Problem(Struct, frozen=True, tag=True):
 
     @staticmethod
     def of(error: MemplanError) -> Problem:
-        return Problem(str(error), type(error).__name__)
+        known = (kind.__name__ for kind in type(error).__mro__ if kind.__name__ in _ERRORS)
+        return Problem(str(error), next(known, MemplanError.__name__))
 
     def as_error(self) -> MemplanError:
         return _ERRORS.get(self.kind, MemplanError)(self.message)
@@ -46,6 +47,12 @@ class RunJob(Struct, frozen=True):
 
 class JobEnded(Struct, frozen=True):
     status: int  # of the process that ran it
+
+
+class Spawning(Struct, frozen=True):
+    """In a job's folder: the script has started this many processes with torch.multiprocessing.spawn."""
+
+    processes: int
 
 
 class ProbeReady(Struct, frozen=True, tag=True):

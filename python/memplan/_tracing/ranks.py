@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
+import re
 import select
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from memplan._base.errors import BadInput, MemplanError
+from memplan._base.errors import BadInput, MemplanError, ScriptFailed, Unsupported
 from memplan._base.processes import Child
 from memplan._base.scripts import check_script
 from memplan._formats.common import VERDICTS
@@ -24,6 +25,7 @@ from memplan._tracing.world import World, assume_nccl
 
 _MOST_TRACED = 64
 _PROGRESS_SECONDS = 30
+_MISSING_FILE = re.compile(r"FileNotFoundError|OSError|No such file|does not exist")
 
 
 @dataclasses.dataclass
@@ -38,8 +40,14 @@ class _Rank:
 class _Switchboard:
     """Starts ranks as they turn out to be needed, and carries the integers that they send each other."""
 
-    def __init__(self, start: Callable[[int, bool], _Rank], tell: Callable[[str], None]) -> None:
-        self._start, self._tell = start, tell
+    def __init__(
+        self, start: Callable[[int, bool, JobFolder | None], _Rank], tell: Callable[[str], None], first: int, keep: bool
+    ) -> None:
+        """With `keep`, the files of the `first` rank are kept."""
+        self._start, self._tell, self._first, self._keep = start, tell, first, keep
+        self._first_folder: JobFolder | None = None
+        # Each rank has its own view of the files. One that misses a file runs again, after the first and in its view.
+        self._missed_a_file: dict[int, tuple[bool, MemplanError]] = {}
         self._queue: dict[int, bool] = {}
         self._running: dict[int, _Rank] = {}
         self._messages: dict[str, bytes] = {}
@@ -47,7 +55,7 @@ class _Switchboard:
         self.left_out: set[int] = set()
 
     def _want(self, rank: int, leads: bool) -> None:
-        known = {*self._queue, *self._running, *self.traced}
+        known = {*self._queue, *self._running, *self.traced, *self._missed_a_file}
         if rank not in known and len(known) >= _MOST_TRACED:
             self.left_out.add(rank)
         elif rank not in known:
@@ -80,9 +88,20 @@ class _Switchboard:
         status = rank.worker.wait(None) or 0
         rank.worker.close()
         try:
-            self.traced[number] = Traced.collect(rank.job, rank.folder, status)
+            self.traced[number] = Traced.collect(rank.job, rank.folder, status, self._keep and number == self._first)
         except MemplanError as error:
-            raise type(error)(f"rank {number}: {error}") from None
+            failure = type(error)(f"rank {number}: {error}")
+            if number == self._first:
+                # It may have failed for want of a rank that failed before it.
+                raise next((earlier for _, earlier in self._missed_a_file.values()), failure) from None
+            if rank.job.starts_from or not isinstance(error, ScriptFailed) or not _MISSING_FILE.search(str(error)):
+                raise failure from None
+            self._missed_a_file[number] = rank.leads, failure
+        if number == self._first:
+            self._first_folder = rank.folder
+        if self._first_folder:
+            started = {*self._running, *self.traced}
+            self._queue |= {each: leads for each, (leads, _) in self._missed_a_file.items() if each not in started}
 
     def _advance(self) -> None:
         for rank in self._running.values():
@@ -91,7 +110,8 @@ class _Switchboard:
                 self._answer(rank, self._messages.get(wanted.route, b""))
         while self._queue and sum(not rank.awaits for rank in self._running.values()) < min(os.cpu_count() or 1, 4):
             number = next(iter(self._queue))
-            self._running[number] = self._start(number, self._queue.pop(number))
+            start = self._first_folder if number in self._missed_a_file else None
+            self._running[number] = self._start(number, self._queue.pop(number), start)
         # If every rank waits, one of them has to go on without its message.
         if self._running and all(rank.awaits for rank in self._running.values()):
             self._answer(next(iter(self._running.values())))
@@ -132,7 +152,9 @@ def _worst(traced: dict[int, Traced], settings: Settings, world: World, note: st
         )
         for rank, each in data.items()
     ]
-    return reports[worst]._with(world_size=world.size, rank=worst, ranks=rows)
+    files = {file.path: file for each in data.values() for file in each.files}
+    files |= {file.path: file for each in data.values() for file in each.files if file.kept}
+    return reports[worst]._with(world_size=world.size, rank=worst, ranks=rows, files=list(files.values()))
 
 
 def trace_ranks(
@@ -142,29 +164,43 @@ def trace_ranks(
     world: World,
     chosen: Sequence[int],
     tell: Callable[[str], None],
+    *,
+    keep_files: bool = False,
+    is_inferred: bool = False,
 ) -> Report:
-    """Returns the report of the worst rank. With none `chosen`, it finds the ranks that may differ by itself."""
+    """Returns the report of the worst rank. With none `chosen`, it finds the ranks that may differ by itself.
+
+    `is_inferred` says that the user named no world, which is that of the processes that the script spawns.
+    """
     check_script(script)
     if not all(0 <= rank < world.size for rank in chosen):
         raise BadInput(f"--rank must be from 0 to {world.size - 1}")
     first = chosen[0] if chosen else 0
     with contextlib.ExitStack() as stack:
 
-        def start(number: int, leads: bool) -> _Rank:
+        def start(number: int, leads: bool, view: JobFolder | None) -> _Rank:
             program, rank = ScriptProgram([str(script), *arguments]), Rank(number, world.size, world.node_size)
-            job = TraceJob(settings=settings, program=program, rank=rank, quiet=number != first)
+            earlier = str(view.path) if view else None
+            job = TraceJob(settings=settings, program=program, rank=rank, quiet=number != first, starts_from=earlier)
             folder = stack.enter_context(JobFolder.create(job))
             worker = Child(Role.TRACER, str(folder.path), environment=TRACER_ENVIRONMENT, quiet=job.quiet)
             return _Rank(job, folder, stack.enter_context(worker), leads)
 
-        board = _Switchboard(start, tell)
+        board = _Switchboard(start, tell, first, keep_files)
         board.run(chosen or [0], leads=not chosen)
+        if is_inferred and not board.traced[first].findings.has_peers:
+            raise Unsupported(
+                f"the script spawns {world.size} processes that form no process group, so they may share one GPU, "
+                f"which is not modelled: if each has its own, add --world-size {world.size}"
+            )
         if not chosen and len(board.traced) < world.size:
             # One more rank stands for the rest. Rank 0 often does extra work, and the last may get the smallest shard.
             spare = next(rank for rank in range(world.size) if rank not in board.traced)
             board.run([spare if len(board.traced) > 1 else world.size - 1], leads=False)
     names = ", ".join(map(str, sorted(board.traced)))
     note = f"Of {world.size} ranks, these were traced: {names}."
+    if is_inferred:
+        note = f"The processes that the script spawns are taken for ranks, each with a GPU of its own. {note}"
     if len(board.traced) < world.size:
         note += " Each of the others is taken to be like one of them; --rank names the ones to trace."
     if board.left_out:

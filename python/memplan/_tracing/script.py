@@ -24,6 +24,7 @@ def trace_script(
     tell: Callable[[str], None],
     plan: PlanData | None = None,
     observes: bool = False,
+    keep_files: bool = False,
 ) -> Traced:
     """`tell` is given a line of progress now and then."""
     check_script(script)
@@ -38,4 +39,6 @@ def trace_script(
             planned = f" of {settings.steps}" if settings.steps else ""
             tell(f"tracing: {steps}{planned} steps done after {time.monotonic() - start:.0f} s")
             pause = min(pause + 5, 60)
-        return Traced.collect(job, folder, status)
+        # The script's children must not go on writing while its files are read.
+        worker.close()
+        return Traced.collect(job, folder, status, keep_files)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import dataclasses
 import os
 import threading
 from collections.abc import Sequence
 
+from memplan._base.folders import scratch_folder
 from memplan._base.processes import Child
 from memplan._formats.job import Caller, Program, Rank, Settings, TraceJob
 from memplan._formats.job_folder import JobFolder
@@ -26,27 +28,33 @@ class _WarmWorker:
     def _forget(self) -> None:
         self._lock = threading.Lock()
         self._worker: Child | None = None
+        self._resources = contextlib.ExitStack()
 
-    def run(self, folder: JobFolder) -> int:
-        """Returns the exit status of the process that ran the job."""
+    def _start(self) -> Child:
+        # The worker may be allowed to write in this folder alone, so each job's folder is made inside it.
+        self._home = self._resources.enter_context(scratch_folder())
+        return self._resources.enter_context(Child(Role.WARM_TRACER, str(self._home), environment=TRACER_ENVIRONMENT))
+
+    def run(self, job: TraceJob, payload: bytes) -> Traced:
         with self._lock:
-            if self._worker and self._worker.wait(0) is not None:
+            if self._worker and (self._worker.wait(0) is not None or not self._home.exists()):
                 self.close()
-            worker = self._worker = self._worker or Child(Role.WARM_TRACER, environment=TRACER_ENVIRONMENT)
+            worker = self._worker = self._worker or self._start()
+            status = None
             try:
-                worker.channel.send(RunJob(str(folder.path)))
-                return worker.channel.receive(JobEnded).status
-            except (EOFError, ConnectionError):
-                status = worker.wait(5) or 1
-                self.close()
-                return status
-            except BaseException:
-                self.close()
-                raise
+                with JobFolder.create(job, self._home) as folder:
+                    folder.payload.write_bytes(payload)
+                    with contextlib.suppress(EOFError, ConnectionError):
+                        worker.channel.send(RunJob(str(folder.path)))
+                        status = worker.channel.receive(JobEnded).status
+                    return Traced.collect(job, folder, (worker.wait(5) or 1) if status is None else status)
+            finally:
+                # A job that was interrupted or killed may have left children, which end only with the worker.
+                if status is None or status < 0:
+                    self.close()
 
     def close(self) -> None:
-        if self._worker:
-            self._worker.close()
+        self._resources.close()
         self._worker = None
 
 
@@ -86,8 +94,6 @@ class WarmTracer:
             subject=self.subject,
             caller=Caller(folder=os.getcwd(), environment=environment, path=self.path, modules=list(self.modules)),
         )
-        with JobFolder.create(job) as folder:
-            folder.payload.write_bytes(self.payload)
-            traced = Traced.collect(job, folder, _warm_worker.run(folder))
+        traced = _warm_worker.run(job, self.payload)
         traced.trace.assumptions = [*self.assumptions, *traced.trace.assumptions]
         return traced

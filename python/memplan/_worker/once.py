@@ -6,9 +6,14 @@ from pathlib import Path
 
 from memplan._base.processes import Channel
 from memplan._formats.job_folder import JobFolder
-from memplan._worker.programs import run_program
-from memplan._worker.session import Session
+from memplan._worker import sandbox
+
+before_threads = sandbox.prepare
 
 
 def main(channel: Channel, folder: str) -> None:
+    # These import torch, which starts threads.
+    from memplan._worker.programs import run_program
+    from memplan._worker.session import Session
+
     Session(JobFolder(Path(folder)), channel).run(run_program)

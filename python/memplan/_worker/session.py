@@ -6,38 +6,40 @@ The tracer's extension is imported only after `check_torch`, since under another
 from __future__ import annotations
 
 import atexit
-import contextlib
 import os
 import sys
-import traceback
 from collections.abc import Callable
+from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, NoReturn
 
 from memplan._base.allocator_settings import allocator_from
 from memplan._base.errors import MemplanError, ScriptFailed, Unsupported
 from memplan._base.processes import Channel, decode_message, encode_message
-from memplan._base.sources import PACKAGE_FOLDER, classify, is_installed
+from memplan._base.sources import classify, is_installed
 from memplan._base.text import printable
 from memplan._formats.gpu_profile import GpuProfile
 from memplan._formats.job import ConfigProgram, TraceFindings, TraceJob
 from memplan._formats.job_folder import JobFolder
 from memplan._formats.layouts import ParallelSurvey
 from memplan._formats.measurements import Measurement, Platform
-from memplan._formats.messages import Problem
 from memplan._formats.trace_properties import update_properties
 from memplan._gpus.cache import Cache
 from memplan._native import _core
 from memplan._torch.build_check import check_torch
 from memplan._torch.versions import installed_versions
-from memplan._worker import adapters, sandbox
+from memplan._worker import adapters, children, sandbox
+from memplan._worker.children import stragglers
+from memplan._worker.faults import Faults, first_line, is_tracers_bug, own_traceback
 from memplan._worker.peers import Peers
+from memplan._worker.sandbox import open_files
 
 if TYPE_CHECKING:
     from memplan._executor.executor import Executor
     from memplan._worker.programs.survey import Surveyor
     from memplan._worker.proof.observer import Observer
 
+_STRAGGLER_SECONDS = 60
 _NEEDS_DRIVER = ("CUDA driver", "NVIDIA driver", "No CUDA GPUs", "no CUDA-capable", "active drivers", "libcuda")
 
 
@@ -51,13 +53,6 @@ def take_over(gpu: GpuProfile) -> None:
     _tracer.locate_sources(classify)
     install_device(gpu)
     adapters.replace_kernels()
-
-
-def _own_traceback(error: BaseException) -> str:
-    """The traceback without memplan's own frames."""
-    summary = traceback.TracebackException.from_exception(error)
-    summary.stack[:] = [frame for frame in summary.stack if not frame.filename.startswith(PACKAGE_FOLDER)]
-    return "".join(summary.format())
 
 
 def _installed_modules() -> list[str]:
@@ -76,49 +71,49 @@ class Session:
         self._gpu = self._settings.gpu
         self._unmeasured: list[str] = []
         self._measured: dict[str, Measurement] = {}
-        self._has_device = False
+        self._tracers_bug = self._caught = ""
         self._surveyor: Surveyor | None = None
         self._observer: Observer | None = None
         self._was_stopped = False
         self.executor: Executor | None = None
         self.parallel_survey: ParallelSurvey | None = None
 
-    def run(self, program: Callable[[Session], None]) -> NoReturn:
+    def run(self, program: Callable[[Session], None], start: JobFolder | None = None) -> NoReturn:
+        """The program also sees the files that were written in `start`'s view."""
         # The script may fork, and only this process reports.
         self._process = os.getpid()
+        # Where nobody sees this process's output, or the caller gets an exception, the traceback goes with the error.
+        self._faults = Faults(self.folder, self._process, self.job.quiet or self.job.caller is not None)
         try:
-            self._begin()
+            self._begin(JobFolder(Path(self.job.starts_from)) if self.job.starts_from else start)
             program(self)
         except SystemExit as request:
             if request.code not in (None, 0):
                 if not isinstance(request.code, int):
                     print(request.code, file=sys.stderr)
                 self._fail(ScriptFailed(f"{self.job.subject} exited with {request.code!r}"))
+        except MemplanError as error:
+            self._fail(error, own_traceback(error) if self.job.quiet or self.job.caller else "")
         except BaseException as error:
-            explained, details = self._explain(error), _own_traceback(error)
-            # Where nobody sees this process's output, or the caller gets an exception, the traceback goes with it.
-            if self.job.quiet or self.job.caller:
-                explained = type(explained)(f"{explained}\n\n{details}")
-            elif explained is not error:
-                print(details, end="", file=sys.stderr)
-            self._fail(explained)
+            self._fail(self._explain(error), own_traceback(error))
         self.finish()
 
-    def _explain(self, error: BaseException) -> MemplanError:
-        if self._has_device:
-            from memplan._native import _tracer
-
-            # A refusal inside an op reaches Python as one of torch's errors, which quotes it.
-            if (refusal := _tracer.last_refusal()) and refusal in str(error):
-                return Unsupported(f"cannot trace this: {refusal.splitlines()[0]}")
-        if isinstance(error, MemplanError):
-            return error
-        message = f"{self.job.subject} raised {type(error).__name__}: {str(error).partition(chr(10))[0]}"
+    def _explain(self, error: BaseException) -> ScriptFailed:
+        message = f"{self.job.subject} raised {first_line(error)}"
         if any(sign in str(error) for sign in _NEEDS_DRIVER):
             message += (
                 ". Code that calls CUDA itself cannot be traced: wrap it in torch.library.custom_op, with register_fake"
             )
+        elif advice := sandbox.advice_for(error):
+            message = f"{message.rstrip('.')}. {advice}"
         return ScriptFailed(message)
+
+    def _note_error(self, error: Exception) -> None:
+        """It is on its way out of a module or a backward pass. If the trace is completed, the script has caught it."""
+        if is_tracers_bug(error):
+            self._tracers_bug = self._tracers_bug or first_line(error)
+        elif isinstance(error, RuntimeError):
+            self._caught = self._caught or first_line(error)
 
     def restart(self) -> None:
         """Starts the trace afresh. Tensors that exist already are no part of it."""
@@ -126,21 +121,23 @@ class Session:
 
         _tracer.start(self._gpu, self._settings.routing == "worst", self._find_measurement)
 
-    def _begin(self) -> None:
+    def _begin(self, start: JobFolder | None) -> None:
         take_over(self._gpu)
-        self._has_device = True
         from memplan._worker.device import cuda_memory, process_groups
         from memplan._worker.device.training import Training
 
         self.restart()
         self._read_cache()
         cuda_memory.install(self._gpu, self._allocator)
-        self.training = Training(self._settings.steps, self._count_step, self._stop_early)
-        self._progress = os.open(self.folder.progress, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        self.training = Training(self._settings.steps, self._count_step, self._stop_early, self._note_error)
         # The warm worker still has the libraries of earlier jobs, which this job's report must not name.
         wanted = {name.partition(".")[0] for name in self.job.caller.modules} if self.job.caller else set()
         self._left_over = adapters.imported_libraries() - wanted
-        adapters.guard_files(sandbox.enter(self.folder))
+        view = sandbox.enter(self.folder, start)
+        self._progress = os.open(self.folder.progress, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        adapters.guard_files(view)
+        self._faults.watch()
+        self._guard_children(view)
         self._collectives = process_groups.install(self._peers)
         if self.job.rank:
             process_groups.become_rank(self.job.rank)
@@ -149,6 +146,17 @@ class Session:
 
             self._observer = Observer()
         self._prepare_executor()
+
+    def _guard_children(self, view: sandbox.View) -> None:
+        from memplan._native import _tracer
+        from memplan._worker.children import spawning
+
+        def note_escape(command: str) -> None:
+            _tracer.assume_of("These commands ignore PYTHONPATH, so they saw no GPU and count as using none", command)
+
+        os.register_at_fork(after_in_child=lambda: _tracer.close(children.USES_GPU))
+        children.reach_python_children(self.folder, self._process, view.resolve, lambda c: note_escape(printable(c)))
+        spawning.install(self.folder, self.job.rank)
 
     def _prepare_executor(self) -> None:
         if self.job.survey:
@@ -197,11 +205,28 @@ class Session:
             self.finish()
         self.finish(f"The script was stopped after {self.training.steps} steps; --steps all runs it to its end.")
 
+    def _check_evidence(self, trace: _core.Trace) -> None:
+        """Fails unless the trace shows the training that a real run would do."""
+        self._faults.settle_all()
+        subject = self.job.subject
+        if self._tracers_bug:
+            self._fail(Unsupported(f"{subject} caught an error of memplan's tracer, and went on: {self._tracers_bug}"))
+        if self._caught and not self.training.steps and self.training.has_optimizer:
+            self._fail(ScriptFailed(f"{subject} caught an error, and finished no training step: {self._caught}"))
+        if self.training.backward_passes and not any(trace.op_counts.values()):
+            self._fail(Unsupported(f"{subject} trained on the CPU alone: have it select the cuda device"))
+
     def _final_trace(self, notes: list[str]) -> _core.Trace:
         from memplan._native import _tracer
 
         self.training.label_everything()
         trace = _core.Trace.decode(_tracer.snapshot())
+        self._check_evidence(trace)
+        # A script that only starts another may end before that one gets to the GPU.
+        for command in stragglers.wait_for(0 if self.training.steps else _STRAGGLER_SECONDS):
+            notes.append(printable(f"This was still running at the end, and is taken to use no GPU: {command[:200]}"))
+        if self._caught:
+            notes.append(printable(f"A real run is taken to meet this error too, and to catch it: {self._caught}"))
         if not any(trace.op_counts.values()):
             notes.append("The script put nothing on the GPU: check that it selects the cuda device.")
         elif not self.training.steps:
@@ -226,6 +251,7 @@ class Session:
                 survey=self._surveyor.result() if self._surveyor else None,
                 parallel_survey=self.parallel_survey,
                 observations=self._observer.result(not self._was_stopped) if self._observer else None,
+                has_peers=self._collectives.largest_group > 1,
             )
             self.folder.findings.write_bytes(encode_message(findings))
             # The trace takes its name only once it is whole.
@@ -233,17 +259,17 @@ class Session:
             self.folder.payload.replace(self.folder.trace)
         self._exit(0)
 
-    def _fail(self, error: MemplanError) -> NoReturn:
+    def _fail(self, error: MemplanError, details: str = "") -> NoReturn:
         if os.getpid() == self._process:
-            self.folder.error.write_bytes(encode_message(Problem.of(error)))
+            self._faults.record(error, details)
+        else:
+            print(details, end="", file=sys.stderr)
         self._exit(1)
 
     def _exit(self, status: int) -> NoReturn:
         # sys.exit would not do: the script could catch it, and tearing down torch takes long.
         try:
             atexit._run_exitfuncs()
-            for file in (sys.stdout, sys.stderr, *sandbox.open_files):
-                with contextlib.suppress(OSError, ValueError, AttributeError):
-                    file.flush()
+            open_files.flush()
         finally:
             os._exit(status)

@@ -3,7 +3,7 @@
 The file is loaded when the program imports its library, just before the library's own code runs. It may define:
 
 - `replace_kernels()`, which keeps the library's GPU code off the virtual device, and records its kernels instead;
-- `guard_files(overlay)`, which sends the files that the library's native code writes through the sandbox;
+- `guard_files(view)`, which gives the library's native code the view's real paths, and keeps its checkpoints sparse;
 - `is_used()`, if importing the library does not mean that the program uses it.
 
 The first two reach the library's modules with `after_import`. The report names each library that has an adapter.
@@ -21,7 +21,7 @@ from typing import Any
 from memplan._base.errors import Unsupported
 from memplan._base.patching import before_import
 from memplan._base.text import printable
-from memplan._worker.sandbox.overlay import Overlay
+from memplan._worker.sandbox.view import View
 
 _LIBRARIES = [module.name for module in pkgutil.iter_modules(__path__)]
 
@@ -45,8 +45,13 @@ def replace_kernels() -> None:
     _call_on_import("replace_kernels")
 
 
-def guard_files(overlay: Overlay) -> None:
-    _call_on_import("guard_files", overlay)
+def guard_files(view: View) -> None:
+    """For torch's own files, and for those of each library that the program goes on to import."""
+    from memplan._worker.sandbox import checkpoints, downloads
+
+    checkpoints.install(view)
+    downloads.install(view)
+    _call_on_import("guard_files", view)
 
 
 def imported_libraries() -> set[str]:

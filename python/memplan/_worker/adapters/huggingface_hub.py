@@ -6,7 +6,7 @@ from typing import Any
 
 from memplan._base.patching import after_import
 from memplan._native import _tracer
-from memplan._worker.sandbox.overlay import Overlay
+from memplan._worker.sandbox.view import View
 
 _UPLOADS = ("create_commit", "preupload_lfs_files", "upload_folder", "upload_large_folder")
 
@@ -22,5 +22,5 @@ def _refuse_uploads(module: Any) -> None:
             setattr(module, name, _refuse)
 
 
-def guard_files(_: Overlay) -> None:
+def guard_files(_: View) -> None:
     after_import("huggingface_hub.hf_api", _refuse_uploads)

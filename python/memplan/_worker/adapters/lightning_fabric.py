@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from memplan._worker.adapters.lightning import guard_fabric
-from memplan._worker.sandbox.overlay import Overlay
+from memplan._worker.sandbox.view import View
 
 
-def guard_files(_: Overlay) -> None:
+def guard_files(_: View) -> None:
     guard_fabric("lightning_fabric")

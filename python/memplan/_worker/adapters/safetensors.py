@@ -10,8 +10,8 @@ import torch
 
 from memplan._base.patching import after_import, rebind
 from memplan._worker.device.serialization import LARGE_RECORD
-from memplan._worker.sandbox.overlay import Overlay
-from memplan._worker.sandbox.overlay_calls import absolute
+from memplan._worker.sandbox.checkpoints import place_for
+from memplan._worker.sandbox.view import View, absolute
 
 _DTYPES = {
     "float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16", "complex64": "C64",
@@ -43,25 +43,25 @@ def _write_safetensors(tensors: dict[str, torch.Tensor], path: str, metadata: di
                 file.write(contents)
 
 
-def guard_files(overlay: Overlay) -> None:
+def guard_files(view: View) -> None:
     def guard_package(package: Any) -> None:
         serialize_file, safe_open = package.serialize_file, package.safe_open
 
         def diverted_serialize(tensors: Any, filename: Any, *args: Any, **kwargs: Any) -> Any:
-            return serialize_file(tensors, overlay.divert(absolute(filename)), *args, **kwargs)
+            return serialize_file(tensors, place_for(view, filename), *args, **kwargs)
 
         class OverlaidOpen:
             def __new__(cls, filename: Any, *args: Any, **kwargs: Any) -> Any:
                 if "backend" in kwargs:
                     kwargs["backend"] = "mmap"
-                return safe_open(overlay.resolve(absolute(filename)), *args, **kwargs)
+                return safe_open(view.resolve(absolute(filename)), *args, **kwargs)
 
         rebind(serialize_file, diverted_serialize)
         rebind(safe_open, OverlaidOpen)
 
     def guard_torch_module(module: Any) -> None:
         def save_file(tensors: dict[str, torch.Tensor], filename: Any, metadata: dict[str, str] | None = None) -> None:
-            _write_safetensors(tensors, overlay.divert(absolute(filename)), metadata)
+            _write_safetensors(tensors, place_for(view, filename), metadata)
 
         rebind(module.save_file, save_file)
 

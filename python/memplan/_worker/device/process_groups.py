@@ -14,10 +14,10 @@ from torch.distributed import distributed_c10d
 
 from memplan._base.patching import Function, after_import, replace, wrap
 from memplan._formats.job import Rank
-from memplan._native import _tracer
 from memplan._worker.device.collectives import Collectives
 from memplan._worker.device.cuda_device import choose_device
 from memplan._worker.device.tensors import label
+from memplan._worker.faults import WouldFailToo
 from memplan._worker.peers import Peers
 
 
@@ -42,15 +42,10 @@ def become_rank(place: Rank) -> None:
     }
     os.environ.update({name: str(value) for name, value in variables.items()})
 
-    def spawn(function: Function, args: tuple[Any, ...] = (), *_: Any, **__: Any) -> None:
-        function(rank % local_size, *args)
-
-    replace(torch.multiprocessing, spawn=spawn)
-
 
 def _rendezvous(url: str, rank: int = -1, world_size: int = -1, **_: Any) -> Iterator[tuple[Store, int, int]]:
     if min(rank, world_size) < 0 and not {"RANK", "WORLD_SIZE"} <= os.environ.keys():
-        _tracer.refuse("it is written for torchrun: say how many ranks it has with --world-size")
+        raise WouldFailToo("cannot trace this: it is written for torchrun: say how many ranks it has with --world-size")
     rank = int(os.environ["RANK"]) if rank < 0 else rank
     yield HashStore(), rank, int(os.environ["WORLD_SIZE"]) if world_size < 0 else world_size
 

@@ -21,10 +21,19 @@ from memplan._worker.device.tensors import label, on_modules_moved
 class Training:
     """A step ends at an optimizer's update or, in a script with no optimizer, after a backward pass."""
 
-    def __init__(self, limit: int | None, on_step: Callable[[], None], stop: Callable[[], NoReturn]) -> None:
+    def __init__(
+        self,
+        limit: int | None,
+        on_step: Callable[[], None],
+        stop: Callable[[], NoReturn],
+        on_error: Callable[[Exception], None],
+    ) -> None:
+        """`on_error` hears of each error that leaves a module's call or a backward pass."""
+        self._on_error = on_error
         self.limit = limit
         self.steps = 0
         self.backward_passes = 0
+        self.has_optimizer = False
         self._on_step = on_step
         self._stop = stop
         # By id, since these are looked up on every call and a module need not be hashable.
@@ -83,6 +92,9 @@ class Training:
             enter(name := self._name_of(module))
             try:
                 return call(module, *args, **kwargs)
+            except Exception as error:
+                self._on_error(error)
+                raise
             finally:
                 if leave() and not torch.is_grad_enabled():
                     _tracer.end_evaluation(name)
@@ -109,7 +121,11 @@ class Training:
                 return
             if self._complete:
                 self._stop()
-            backward(*args, **kwargs)
+            try:
+                backward(*args, **kwargs)
+            except Exception as error:
+                self._on_error(error)
+                raise
             self.backward_passes += 1
             self._label_gradients()
             if not self._updates:
@@ -122,6 +138,7 @@ class Training:
         def register(initialize: Function, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> None:
             initialize(optimizer, *args, **kwargs)
             self._updates.setdefault(optimizer, 0)
+            self.has_optimizer = True
 
         intercept_new_optimizers(register)
         wrap(Optimizer, "__setstate__")(register)

@@ -16,10 +16,12 @@ from memplan._base.scripts import run_as_main
 from memplan._executor.startup import start_cuda
 from memplan._formats.job import RunFailed, Samples, VerificationJob
 from memplan._formats.job_folder import JobFolder
-from memplan._worker import adapters, sandbox
+from memplan._worker import adapters, children, sandbox
 
 if TYPE_CHECKING:
     from memplan._worker.on_gpu.sampling import Sampler
+
+before_threads = sandbox.prepare
 
 
 def _finish(folder: JobFolder, outcome: Samples | RunFailed) -> NoReturn:
@@ -37,7 +39,9 @@ def _prepare(folder: JobFolder, job: VerificationJob) -> Sampler:
     from memplan._worker.on_gpu.sampling import Sampler
 
     # These few steps must not replace the user's checkpoints.
-    adapters.guard_files(sandbox.enter(folder))
+    view = sandbox.enter(folder)
+    adapters.guard_files(view)
+    children.reach_python_children(folder, None, view.resolve, lambda _: None)
     for seed in (random.seed, np.random.seed, torch.manual_seed):
         seed(0)
     return Sampler(job, functools.partial(_finish, folder))

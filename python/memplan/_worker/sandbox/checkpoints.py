@@ -1,24 +1,31 @@
-"""Sends torch's own checkpoints through the overlay. Its writers and readers are native code, which would bypass it."""
+"""Keeps checkpoints cheap: large tensors are saved as holes, copied as holes, and loaded by mapping the file."""
 
 from __future__ import annotations
 
 import io
 import os
+import shutil
 import stat
 import zipfile
 from typing import Any
 
 import torch
 
+from memplan._base.folders import copy_with_holes, is_sparse
 from memplan._base.patching import Function, wrap
 from memplan._native import _tracer
 from memplan._worker.device.serialization import sparse_records
-from memplan._worker.sandbox.overlay import Overlay
-from memplan._worker.sandbox.overlay_calls import absolute
+from memplan._worker.sandbox.view import View, absolute
 
 
-def note_diverted() -> None:
-    _tracer.assume("Checkpoints were not saved, and no existing file was replaced, moved or deleted.")
+def note_unsaved() -> None:
+    _tracer.assume("Checkpoints were not saved, since a trace has no weights.")
+
+
+def place_for(view: View, path: object) -> str:
+    """Where native code is to write the checkpoint that the program means to put at `path`."""
+    note_unsaved()
+    return view.for_replacing(absolute(path))
 
 
 def _is_path(target: object) -> bool:
@@ -34,19 +41,21 @@ def _path_of(file: Any) -> str | None:
     return absolute(file.fileno()) if stat.S_ISREG(status.st_mode) and status.st_nlink else None
 
 
-def install(overlay: Overlay) -> None:
-    def divert_open_file(file: Any, path: str) -> None:
-        if not overlay.is_diverted(path):
-            file.flush()
-            with open(overlay.divert(path), "w+b") as diverted:
-                os.dup2(diverted.fileno(), file.fileno())
+def _copy(original: Function, src: Any, dst: Any, *, follow_symlinks: bool = True) -> Any:
+    is_plain = _is_path(src) and os.path.isfile(src) and (follow_symlinks or not os.path.islink(src))
+    if not is_plain or not is_sparse(os.stat(src)) or (os.path.exists(dst) and os.path.samefile(src, dst)):
+        return original(src, dst, follow_symlinks=follow_symlinks)
+    copy_with_holes(src, dst)
+    return dst
 
+
+def install(view: View) -> None:
     @wrap(torch.serialization, "save")
     def save(original: Function, obj: object, f: Any, *args: Any, **kwargs: Any) -> None:
         if _is_path(f):
-            f = overlay.divert(absolute(f))
-        elif path := _path_of(f):
-            divert_open_file(f, path)
+            f = place_for(view, f)
+        elif _path_of(f):
+            note_unsaved()
         else:
             original(obj, f, *args, **kwargs)
             return
@@ -56,7 +65,7 @@ def install(overlay: Overlay) -> None:
     @wrap(torch.serialization, "load")
     def load(original: Function, f: Any, *args: Any, **kwargs: Any) -> Any:
         if _is_path(f):
-            path = overlay.resolve(absolute(f)) if os.path.exists(f) else None
+            path = view.resolve(absolute(f)) if os.path.exists(f) else None
         else:
             path = _path_of(f) if isinstance(f, io.BufferedReader) and f.tell() == 0 else None
         if path is not None and zipfile.is_zipfile(path):
@@ -64,7 +73,8 @@ def install(overlay: Overlay) -> None:
         return original(f, *args, **kwargs)
 
     def save_scripted(original: Function, module: object, f: Any, **kwargs: Any) -> Any:
-        return original(module, overlay.divert(absolute(f)), **kwargs)
+        return original(module, place_for(view, f), **kwargs)
 
     torch.save, torch.load = save, load
     wrap(vars(torch.jit)["RecursiveScriptModule"], "save")(save_scripted)
+    wrap(shutil, "copyfile")(_copy)

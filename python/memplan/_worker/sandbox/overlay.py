@@ -1,4 +1,4 @@
-"""A view of the file system in which the script can save, replace and delete, while real files stay as they are."""
+"""A private view that needs nothing from the kernel: a map from the paths that the program uses to real ones."""
 
 from __future__ import annotations
 
@@ -6,78 +6,92 @@ import errno
 import os
 import posix
 import re
-import shutil
 import stat
-import sys
-import tempfile
-from collections.abc import Callable
+import threading
 from pathlib import Path
-from types import FrameType
 
-_CHECKPOINT_SUFFIXES = {"pt", "pth", "ckpt", "safetensors", "distcp"}
-# Whatever is written inside a function of one of these names is part of a checkpoint.
-_SAVING_FUNCTIONS = {
-    "save_pretrained", "save_checkpoint", "_save_checkpoint", "save_model", "save_state", "_save_state_dict",
-}  # fmt: skip
+from memplan._base.folders import copy_with_holes, is_within
+from memplan._formats.job_folder import JobFolder
+from memplan._formats.views import Diverted
+from memplan._worker.sandbox.view import View, mode_of
+
 _MAX_LINKS = 40
 _DESCRIPTOR = re.compile(r"/proc/self/fd/\d+")
 
 
-def _mode(path: str) -> int:
-    try:
-        return posix.lstat(path).st_mode
-    except (OSError, ValueError):
-        return 0
+def _error(code: int, path: str) -> OSError:
+    return OSError(code, os.strerror(code), path)
 
 
-def _is_within(path: str, folder: str) -> bool:
-    return path == folder or path.startswith(folder + "/")
+class Overlay(View):
+    """Its methods take absolute paths.
 
-
-def _is_saving() -> bool:
-    frame: FrameType | None = sys._getframe()
-    while frame and frame.f_code.co_name not in _SAVING_FUNCTIONS:
-        frame = frame.f_back
-    return frame is not None
-
-
-def _download_caches() -> list[str]:
-    cache = os.environ.get("XDG_CACHE_HOME", os.path.expanduser("~/.cache"))
-    hugging_face = os.environ.get("HF_HOME", f"{cache}/huggingface")
-    torch_home = os.environ.get("TORCH_HOME", f"{cache}/torch")
-    named = (os.environ.get(name) for name in ("HF_HUB_CACHE", "HF_DATASETS_CACHE"))
-    return [
-        *(f"{hugging_face}/{part}" for part in ("hub", "datasets", "modules")),
-        f"{torch_home}/hub",
-        *filter(None, named),
-    ]
-
-
-class Overlay:
-    """Maps the paths that the script uses to real ones. Its methods take absolute paths.
-
-    A *slot* is a name in a real folder. `_slots` says what stands in a slot in place of the real entry: a file in
-    the scratch folder, a real file that the script believes it moved there, or nothing.
+    A *slot* is a name in a real folder. `_slots` says what stands in a slot in place of the real entry: something
+    in the job's folder, a real file that the program believes it moved there, or nothing. The slots are kept in the
+    job's journal, so that all of its processes see the same files.
     """
 
-    def __init__(self, scratch: Path, folder_journal: Path) -> None:
-        self.on_divert: Callable[[], None] = lambda: None
-        self._scratch = str(scratch)
-        self._missing = f"{scratch}/missing/entry"
-        self._folder_journal = str(folder_journal)
-        self._unguarded = [str(scratch.parent), "/proc", "/sys", *map(os.path.realpath, _download_caches())]
+    def __init__(self, folder: JobFolder) -> None:
+        self._use(folder)
+        self._renew_lock()
+        os.register_at_fork(after_in_child=self._renew_lock)
+
+    def _renew_lock(self) -> None:
+        self._lock = threading.RLock()
+
+    def _use(self, folder: JobFolder) -> None:
+        self.folder = folder
+        self._own, self._journal, self._written = str(folder.path), str(folder.journal), str(folder.written)
+        self._missing = f"{self._own}/missing/entry"
+        self.temporary = f"{self._own}/tmp"
         self._slots: dict[str, str] = {}
-        self._created: set[str] = set()
+        self._read_up_to = 0
+        self._has_ended = False
+
+    def end(self) -> None:
+        """Shows the real files again, until the next `begin`."""
+        self._catch_up()
+        self._slots, self._has_ended = {}, True
+
+    def begin(self, folder: JobFolder, start: JobFolder | None) -> None:
+        """Starts a new view. What was written in `start`'s is there, and is guarded as a real file is."""
+        self._use(folder)
+        for made in (self._written, self.temporary):
+            if not mode_of(made):
+                posix.mkdir(made)
+        for event in start.events() if start else ():
+            if isinstance(event, Diverted):
+                folder.record(event)
+        # For native code and other programs. A TMPDIR of the user's stays, since the data may be there.
+        if "TMPDIR" not in os.environ:
+            os.putenv("TMPDIR", self.temporary)
+
+    def _catch_up(self) -> None:
+        try:
+            if posix.stat(self._journal).st_size == self._read_up_to:
+                return
+        except FileNotFoundError:
+            return
+        with self._lock:
+            events, read_up_to = self.folder.events_after(self._read_up_to)
+            self._slots.update((e.slot, e.entry or self._missing) for e in events if isinstance(e, Diverted))
+            self._read_up_to = read_up_to
+
+    def _put(self, slot: str, entry: str | None) -> None:
+        self.folder.record(Diverted(slot, entry))
+        self._catch_up()
 
     @property
     def is_empty(self) -> bool:
+        self._catch_up()
         return not self._slots
 
     def _walk(self, path: str, follow: bool) -> tuple[str, str]:
         """A path's slot, and the real entry that stands in it."""
+        self._catch_up()
         start = "/"
         # An open descriptor already stands for a real entry, whatever has moved above it.
-        if (opened := _DESCRIPTOR.match(path)) and _mode(opened[0]) and _mode(real := posix.readlink(opened[0])):
+        if (opened := _DESCRIPTOR.match(path)) and mode_of(opened[0]) and mode_of(real := posix.readlink(opened[0])):
             start, path = real, path[opened.end() :]
         pending, visited, links = path.split("/")[::-1], [(start, start)], 0
         while pending:
@@ -88,9 +102,9 @@ class Overlay:
                 slot = f"{visited[-1][1].rstrip('/')}/{name}"
                 entry = self._slots.get(slot, slot)
                 # The links in /proc lead to pipes and deleted files, which have no path.
-                if (follow or pending) and stat.S_ISLNK(_mode(entry)) and not entry.startswith("/proc/"):
+                if (follow or pending) and stat.S_ISLNK(mode_of(entry)) and not entry.startswith("/proc/"):
                     if (links := links + 1) > _MAX_LINKS:
-                        raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), path)
+                        raise _error(errno.ELOOP, path)
                     target = posix.readlink(entry)
                     pending += target.split("/")[::-1]
                     del visited[1 if target.startswith("/") else len(visited) :]
@@ -101,126 +115,116 @@ class Overlay:
     def resolve(self, path: str, follow: bool = True) -> str:
         return self._walk(path, follow)[1]
 
-    def _is_unguarded(self, entry: str) -> bool:
-        return any(_is_within(entry, folder) for folder in self._unguarded) or "/__pycache__/" in entry
+    def path_of(self, entry: str) -> str:
+        """The path at which the program sees a real folder."""
+        self._catch_up()
+        slots = {each: slot for slot, each in list(self._slots.items())}
+        folder, names = entry, list[str]()
+        while folder != "/":
+            folder, name = os.path.split(slots.pop(folder, folder))
+            names.append(name)
+        return "/" + "/".join(reversed(names))
 
-    def _is_disposable(self, entry: str) -> bool:
-        """Whether nothing of the user's is lost if this real entry changes."""
-        if self._is_unguarded(entry):
-            return True
-        return any(str(path) in self._created for path in (entry, *Path(entry).parents))
+    def is_guarded(self, entry: str) -> bool:
+        return not (self._has_ended or is_within(entry, self._own) or entry.startswith(("/proc/", "/sys/")))
 
-    def _is_protected(self, entry: str) -> bool:
-        mode = _mode(entry)
-        return (stat.S_ISREG(mode) or stat.S_ISDIR(mode) or stat.S_ISLNK(mode)) and not self._is_disposable(entry)
+    def _room_for(self, slot: str) -> str:
+        """A new path in the job's folder, with the slot's own name."""
+        if not stat.S_ISDIR(mode := mode_of(os.path.dirname(slot))):
+            raise _error(errno.ENOTDIR if mode else errno.ENOENT, slot)
+        posix.mkdir(room := f"{self._written}/{os.urandom(8).hex()}")
+        return f"{room}/{os.path.basename(slot)}"
 
-    def _needs_diverting(self, slot: str) -> bool:
-        """Whether something new in this slot must stay out of the real folder."""
-        if slot in self._slots or self._is_protected(slot):
-            return True
-        is_checkpoint = not _CHECKPOINT_SUFFIXES.isdisjoint(os.path.basename(slot).split(".")[1:]) or _is_saving()
-        return is_checkpoint and not self._is_unguarded(slot)
-
-    def _fresh(self, slot: str) -> str:
-        """Points a slot at a new path in the scratch folder."""
-        if not stat.S_ISDIR(_mode(os.path.dirname(slot))):
-            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), slot)
-        self._slots[slot] = os.path.join(tempfile.mkdtemp(dir=self._scratch), os.path.basename(slot))
+    def for_making(self, path: str, follow: bool = False) -> str:
+        """Where to make a new file, folder or link. If the name is taken, the call then fails as it should."""
+        slot, entry = self._walk(path, follow)
+        if mode_of(entry) or not (slot in self._slots or self.is_guarded(slot)):
+            return entry
+        # The slot has its room already. If two processes make the same name there, only one succeeds.
+        if entry != self._missing and not self.is_guarded(entry):
+            return entry
+        self._put(slot, self._room_for(slot))
         return self._slots[slot]
 
-    def divert(self, path: str) -> str:
-        """Where to write a checkpoint that the script means to put at `path`."""
-        slot, entry = self._walk(path, follow=True)
-        mode = _mode(entry)
-        if (mode and not stat.S_ISREG(mode)) or (entry != self._missing and _is_within(entry, self._scratch)):
+    def for_editing(self, path: str, keep_contents: bool = True, follow: bool = True) -> str:
+        """Where to change an existing file. A real one is copied first."""
+        slot, entry = self._walk(path, follow)
+        if not stat.S_ISREG(mode_of(entry)) or not self.is_guarded(entry):
             return entry
-        self.on_divert()
-        if mode and entry in self._created:
-            posix.unlink(entry)
-        return self._fresh(slot)
+        status, copy = posix.stat(entry), self._room_for(slot)
+        posix.close(posix.open(copy, os.O_CREAT | os.O_WRONLY, 0o600))
+        if keep_contents:
+            copy_with_holes(path, copy)
+            posix.utime(copy, ns=(status.st_atime_ns, status.st_mtime_ns))
+        posix.chmod(copy, stat.S_IMODE(status.st_mode))
+        self._put(slot, copy)
+        return copy
 
     def for_writing(self, path: str, flags: int) -> str:
-        slot, entry = self._walk(path, follow=True)
-        if _mode(entry):
-            replaces = flags & os.O_TRUNC and not flags & os.O_EXCL
-            return self.divert(path) if replaces and self._is_protected(entry) else entry
-        if flags & os.O_CREAT:
-            if self._needs_diverting(slot):
-                return self.divert(path)
-            self._created.add(entry)
-        return entry
-
-    def for_linking(self, path: str, source: str) -> str:
-        slot, entry = self._walk(path, follow=False)
-        if _mode(entry):
+        """What to open with these flags."""
+        entry = self.resolve(path)
+        if not mode_of(entry):
+            return self.for_making(path, follow=True) if flags & os.O_CREAT else entry
+        if flags & os.O_EXCL and flags & os.O_CREAT:
             return entry
-        if self._needs_diverting(slot) or self.is_diverted(source):
-            return self._fresh(slot)
-        self._created.add(entry)
-        return entry
+        return self.for_editing(path, keep_contents=not flags & os.O_TRUNC)
 
-    def is_diverted(self, path: str) -> bool:
-        return _is_within(self.resolve(path), self._scratch)
-
-    def make_folder(self, path: str, mode: int) -> None:
-        slot, entry = self._walk(path, follow=False)
-        posix.mkdir(self._fresh(slot) if entry == self._missing else entry, mode)
-        if entry != self._missing:
-            self._note_folder(entry)
-
-    def _note_folder(self, entry: str) -> None:
-        if not self._is_unguarded(entry):
-            self._created.add(entry)
-            journal = posix.open(self._folder_journal, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-            posix.write(journal, os.fsencode(entry) + b"\0")
-            posix.close(journal)
+    def for_replacing(self, path: str) -> str:
+        slot, entry = self._walk(path, follow=True)
+        if stat.S_ISREG(mode_of(entry)):
+            self._remove(slot, entry)
+        return self.for_making(path, follow=True)
 
     def has_changes_in(self, folder: str) -> bool:
-        return any(slot.startswith(folder + "/") for slot in list(self._slots))
+        return any(slot.startswith(folder.rstrip("/") + "/") for slot in list(self._slots))
 
     def list_folder(self, path: str) -> list[str]:
         folder = self.resolve(path)
         names = dict.fromkeys(posix.listdir(folder), True)
         for slot, entry in list(self._slots.items()):
             if os.path.dirname(slot) == folder:
-                names[os.path.basename(slot)] = bool(_mode(entry))
+                names[os.path.basename(slot)] = bool(mode_of(entry))
         return [name for name, present in names.items() if present]
+
+    def _remove(self, slot: str, entry: str) -> None:
+        is_folder = stat.S_ISDIR(mode_of(entry))
+        if not self.is_guarded(entry) and not (is_folder and self.has_changes_in(entry)):
+            (posix.rmdir if is_folder else posix.unlink)(entry)
+        if slot in self._slots or mode_of(slot):
+            self._put(slot, None)
 
     def remove(self, path: str, is_folder: bool) -> None:
         slot, entry = self._walk(path, follow=False)
-        if stat.S_ISDIR(posix.lstat(entry).st_mode) != is_folder:
-            problem = errno.ENOTDIR if is_folder else errno.EISDIR
-            raise OSError(problem, os.strerror(problem), path)
+        if not mode_of(entry):
+            raise _error(errno.ENOENT, path)
+        if stat.S_ISDIR(mode_of(entry)) != is_folder:
+            raise _error(errno.ENOTDIR if is_folder else errno.EISDIR, path)
         if is_folder and self.list_folder(path):
-            raise OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY), path)
-        if self._is_protected(entry):
-            self.on_divert()
-        elif not (is_folder and self.has_changes_in(entry)):
-            (posix.rmdir if is_folder else posix.unlink)(entry)
-        if slot in self._slots or _mode(slot):
-            self._slots[slot] = self._missing
+            raise _error(errno.ENOTEMPTY, path)
+        self._remove(slot, entry)
 
     def rename(self, source: str, destination: str) -> None:
         from_slot, entry = self._walk(source, follow=False)
         to_slot, replaced = self._walk(destination, follow=False)
-        mode = posix.lstat(entry).st_mode
+        if not (mode := mode_of(entry)):
+            raise _error(errno.ENOENT, source)
         if from_slot == to_slot:
             return
-        is_ours = from_slot == entry and not self._is_protected(entry)
-        untouched = not self.has_changes_in(entry) and not self.has_changes_in(replaced)
         if stat.S_ISDIR(mode) and any(self.resolve(str(above)) == entry for above in Path(destination).parents):
-            raise OSError(errno.EINVAL, os.strerror(errno.EINVAL), source)
-        if is_ours and untouched and not self._needs_diverting(to_slot):
-            posix.rename(entry, to_slot)
-            (self._note_folder if stat.S_ISDIR(mode) else self._created.add)(to_slot)
-            return
-        if _mode(replaced):
+            raise _error(errno.EINVAL, source)
+        if mode_of(replaced):
             self.remove(destination, is_folder=stat.S_ISDIR(mode))
-        self.on_divert()
-        scratch = self._fresh(to_slot)
-        if is_ours and stat.S_ISREG(mode):
-            shutil.copyfile(entry, scratch)
-            posix.unlink(entry)
+        target = self.for_making(destination)
+        if self.is_guarded(entry):
+            if not stat.S_ISDIR(mode_of(os.path.dirname(to_slot))):
+                raise _error(errno.ENOENT, destination)
+            self._put(to_slot, entry)
         else:
-            self._slots[to_slot] = entry
-            self._slots[from_slot] = self._missing
+            # The slots inside a folder are named by its real path, so they have to move with it.
+            inside = [(slot, each) for slot, each in list(self._slots.items()) if slot.startswith(entry + "/")]
+            posix.rename(entry, target)
+            for slot, each in inside:
+                self._put(target + slot.removeprefix(entry), None if each == self._missing else each)
+                self._put(slot, None)
+        if from_slot in self._slots or mode_of(from_slot):
+            self._put(from_slot, None)
