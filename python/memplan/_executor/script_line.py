@@ -18,9 +18,8 @@ _place = threading.local()
 
 def _users_frame() -> FrameType | None:
     """Autograd's threads run none of the user's code, so there the main thread's line counts."""
-    frames = sys._current_frames()
     for thread in (threading.current_thread(), threading.main_thread()):
-        frame = frames.get(thread.ident or 0)
+        frame = sys._current_frames().get(thread.ident or 0)
         while frame and not classify(frame.f_code.co_filename)[1]:
             frame = frame.f_back
         if frame:

@@ -256,5 +256,9 @@ def make_plan(
     plain: Traced, tracer: WarmTracer, program: Program, limits: Limits, choices: Mapping[str, str] | None = None
 ) -> tuple[PlanData, Traced]:
     """Returns the plan, and the trace of `program` under it. `plain` is its trace with no plan."""
+    if not any(plain.trace.op_counts.values()):
+        raise Unsupported(
+            f"{tracer.subject} put nothing on the GPU, so there is nothing to plan: select the cuda device"
+        )
     planning = _Planning(plain, tracer, program, limits)
     return planning.run() if choices is None else planning.follow(choices)

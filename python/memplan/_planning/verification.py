@@ -12,6 +12,8 @@ from memplan._formats.job import RunFailed, Samples, VerificationJob
 from memplan._formats.job_folder import JobFolder
 from memplan._formats.messages import Role
 from memplan._formats.plan import PlanData, Verification
+from memplan._tracing.changes import read_changes
+from memplan._tracing.downloads import share_downloads
 
 _SCALED_LAYERS = 2
 # These allow for 16-bit rounding, and for kernels that add in any order. The updates get the most room: Adam divides
@@ -19,10 +21,11 @@ _SCALED_LAYERS = 2
 _TOLERANCES = {"loss": 0.01, "gradients": 0.05, "updates": 0.35}
 
 
-def _run(job: VerificationJob) -> Samples | RunFailed:
+def _run(job: VerificationJob, tell: Callable[[str], None]) -> Samples | RunFailed:
     """A run that fails for any reason but memory raises."""
     with JobFolder.create(job) as folder, Child(Role.VERIFIER, str(folder.path), environment={}) as worker:
         status = worker.wait(None)
+        share_downloads(folder, read_changes(folder), tell)
         if not folder.findings.exists():
             raise ScriptFailed(f"the script's process ended with status {status}")
         found: Samples | RunFailed = decode_message(folder.findings.read_bytes(), Samples | RunFailed)
@@ -57,7 +60,8 @@ def _differences(planned: Samples, plain: Samples) -> dict[str, float]:
 
 def verify(argv: Sequence[str], plan: PlanData, steps: int, tell: Callable[[str], None]) -> Verification:
     def run(is_planned: bool, layers: int | None = None) -> Samples | RunFailed:
-        return _run(VerificationJob(argv=list(argv), plan=plan, is_planned=is_planned, steps=steps, layers=layers))
+        job = VerificationJob(argv=list(argv), plan=plan, is_planned=is_planned, steps=steps, layers=layers)
+        return _run(job, tell)
 
     tell("running with the plan")
     whole, predicted = run(True), plan.predicted.peak_reserved

@@ -25,8 +25,8 @@ from memplan._tracing.downloads import share_downloads
 from memplan._tracing.written import list_written
 
 # Hiding the GPUs makes a machine that has one trace as any other does. Newer torch releases put Triton kernels in
-# place of a few ATen ones, and those would replace the tracer's. With one hash seed, every run goes
-# through a set of names in the same order.
+# place of a few ATen ones, and those would replace the tracer's. With one hash seed, every run goes through a set of
+# names in the same order.
 TRACER_ENVIRONMENT = {
     "CUDA_VISIBLE_DEVICES": "",
     "TORCH_DISABLE_NATIVE_JIT": "1",

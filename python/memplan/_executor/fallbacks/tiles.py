@@ -92,12 +92,17 @@ class Guard(TorchDispatchMode):
         if any(map(runs_hooks, module.modules())):
             self.objection = "has a hook"
             return None
-        try:
+        with self.until_stopped():
             return run()
+        return None
+
+    @contextlib.contextmanager
+    def until_stopped(self) -> Iterator[None]:
+        try:
+            yield
         except _Stopped as stopped:
             if stopped.args[0] is not self:
                 raise
-        return None
 
 
 def _attributes_of(module: nn.Module) -> dict[str, Any]:
@@ -141,7 +146,7 @@ def run_tiles(
 ) -> list[Any] | None:
     """The result of `call(*tile)` for each tile, or None if the caller has to make the whole call instead."""
 
-    def run_all() -> list[Any]:
+    def run_all() -> list[Any] | None:
         recomputation = _Recomputation(module, tiles[0], statistics) if torch.is_grad_enabled() else None
         # The guard is taken from here by a tile's first run, so its second runs without it.
         pending: list[Guard] = []
@@ -153,7 +158,9 @@ def run_tiles(
             assert recomputation
             with recomputation.as_before() if is_done else contextlib.nullcontext():
                 is_done.append(True)
-                return run_tile(*tile)
+                # An exception that went through checkpoint() would leave its hooks on until it was garbage.
+                with guard.until_stopped():
+                    return run_tile(*tile)
 
         results: list[Any] = []
         for tile in tiles:
@@ -163,6 +170,8 @@ def run_tiles(
                 results.append(checkpoint(functools.partial(run_twice, []), *tile, use_reentrant=False))
             else:
                 results.append(run_tile(*tile))
+            if guard.objection:
+                return None
         return results
 
     results: list[Any] | None = guard.attempt(module, run_all)
