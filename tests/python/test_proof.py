@@ -40,7 +40,7 @@ def ruled_out(plan):
 def test_an_ordinary_loop_is_proved_with_what_it_reads_and_saves(plan_loop):
     habit = "model[3].weight.norm().item(); torch.save([model.state_dict(), head.state_dict()], 'last.pt')"
     outcome, plan = plan_loop(rows="__import__('random').randint(2, 64)", habit=habit)
-    # Each step has a loss, a norm, and 34 parameters with two moments each. All but two of the moments' pairs are saved.
+    # Each step has a loss, a norm, and 34 parameters with two moments each. It saves those, and the head's moments.
     each_step = 2 + 34 * 3 + 34 + 32 * 2
     assert plan["proof"] == {"values": 3 * each_step + 34, "unproved": 0}
     assert plan["state"] and not ruled_out(plan) and "Proved on the traced steps: 640 values" in outcome.stdout
@@ -62,6 +62,17 @@ def test_values_that_depend_on_the_clock_are_named_and_not_blamed_on_the_plan(pl
 def test_a_run_that_does_other_work_than_the_first_confirms_nothing(plan_loop):
     outcome, _ = plan_loop(rows="1 + int.from_bytes(__import__('os').urandom(2))", status=2)
     assert "did other work when it was run again" in outcome.stderr and "a call of Sequential on" in outcome.stderr
+
+
+def test_updates_on_the_cpu_are_proved():
+    def step(model, optimizer):
+        model(torch.randn(4, 4096)).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    model = nn.Sequential(*(nn.Linear(4096, 4096, device="meta") for _ in range(6)))
+    plan = memplan.plan(model, torch.optim.AdamW(model.parameters()), step, gpu="h100", budget="620MiB").to_dict()
+    assert "cpu" in {chunk["update"] for chunk in plan["state"]["chunks"]} and not ruled_out(plan)
 
 
 def build():

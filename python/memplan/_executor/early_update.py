@@ -14,6 +14,7 @@ import torch
 from torch.optim import Optimizer
 
 from memplan._base.errors import Unsupported
+from memplan._base.patching import Function
 from memplan._executor.member import Member
 from memplan._executor.paged import Paged, Place
 from memplan._executor.partial_step import GroupSettings, settings_of
@@ -135,3 +136,14 @@ def refuse_early_state(_: object, state: Mapping[str, Any], *__: object) -> None
     for early in _all:
         if early.is_pending and early.covers({storage_id(v) for v in state.values() if type(v) is torch.Tensor}):
             raise early.error("state_dict() is called")
+
+
+def explain_stale_graph(backward: Function, *args: Any, **kwargs: Any) -> None:
+    """Goes around backward(). Autograd's own error for a graph that saved an updated weight would blame the script."""
+    pending = next((early for early in _all if early.is_pending), None)
+    try:
+        backward(*args, **kwargs)
+    except RuntimeError as error:
+        if pending and "modified by an inplace operation" in str(error):
+            raise pending.error("another backward pass needs a weight") from error
+        raise

@@ -20,7 +20,7 @@ from memplan._base.errors import BadInput
 from memplan._executor import eager, structure
 from memplan._executor.activations import Activations, Tape, recording
 from memplan._executor.chunk import Chunk
-from memplan._executor.early_update import refuse_early_state
+from memplan._executor.early_update import explain_stale_graph, refuse_early_state
 from memplan._executor.fallbacks import implementation_of
 from memplan._executor.heads import Heads
 from memplan._executor.link import Link
@@ -42,7 +42,7 @@ from memplan._torch.internals import (
     own_tensors,
 )
 from memplan._torch.modules import children_of
-from memplan._torch.patches import intercept_calls
+from memplan._torch.patches import intercept_backward, intercept_calls
 
 
 class _Pass(threading.local):
@@ -168,6 +168,8 @@ class Executor:
         if state:
             self._undo.append(on_state_dict(model, refuse_early_state))
             self._undo.append(follow_new_optimizers(self))
+        if state and state.update_in_backward:
+            self._undo.append(intercept_backward(explain_stale_graph))
 
     def _assign_chunks(self) -> None:
         """Runs before each forward pass, since the script may have changed its optimizers, or frozen a layer."""

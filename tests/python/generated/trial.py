@@ -51,11 +51,12 @@ def first_difference(found, expected, tolerance):
 def _trial(program, device, measures, expected):
     try:
         found = program.run(device, measures)
+        # This is the first read of a tensor that the program only kept, so it may be refused too.
+        difference = first_difference(found, expected, 0 if set(measures) <= set(EXACT) else _ROUNDING)
     except MemplanError as refusal:
         return Trial(program, measures, "refused", str(refusal))
     except Exception:
         return Trial(program, measures, "crashed", traceback.format_exc())
-    difference = first_difference(found, expected, 0 if set(measures) <= set(EXACT) else _ROUNDING)
     return Trial(program, measures, "different" if difference else "equal", difference)
 
 
