@@ -1,12 +1,23 @@
 """`plan` compares the traced runs with and without a plan, and drops a measure that changes training."""
 
+import copy
+import dataclasses
+import functools
+
 import memplan
 import pytest
 import torch
 import torch.nn.functional as F
+from generated.measures import EXACT, plan_with
 from memplan import DoesNotFit, Plan, Unsupported
+from memplan._api.step import tracer_for
 from memplan._executor.paged import Paged
+from memplan._formats.codec import from_json
+from memplan._formats.job import StepProgram
+from memplan._formats.plan import PlanData
+from memplan._planning.differences import differences, observations_of
 from memplan._torch.internals import unobserved
+from memplan._tracing.settings import parse_settings
 from torch import nn
 
 LOOP = """
@@ -64,15 +75,37 @@ def test_a_run_that_does_other_work_than_the_first_confirms_nothing(plan_loop):
     assert "did other work when it was run again" in outcome.stderr and "a call of Sequential on" in outcome.stderr
 
 
-def test_updates_on_the_cpu_are_proved():
-    def step(model, optimizer):
-        model(torch.randn(4, 4096)).square().mean().backward()
-        optimizer.step()
-        optimizer.zero_grad()
+def test_every_measure_that_is_not_tiled_keeps_every_identity():
+    class Blocks(nn.Module):
+        def __init__(self):
+            super().__init__()
+            layers = (nn.Linear(512, 512), nn.BatchNorm1d(512), nn.GELU(), nn.Dropout(0.1))
+            self.blocks = nn.ModuleList(copy.deepcopy(nn.Sequential(*layers)) for _ in range(3))
 
-    model = nn.Sequential(*(nn.Linear(4096, 4096, device="meta") for _ in range(6)))
-    plan = memplan.plan(model, torch.optim.AdamW(model.parameters()), step, gpu="h100", budget="620MiB").to_dict()
-    assert "cpu" in {chunk["update"] for chunk in plan["state"]["chunks"]} and not ruled_out(plan)
+        def forward(self, x):
+            for block in self.blocks:
+                x = x + block(x)
+            return x
+
+    def step(model, optimizer):
+        model(torch.randn(512, 512)).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad(set_to_none=False)
+
+    model, settings = Blocks(), parse_settings("h100", None, None, 3, "balanced")
+    tracer = tracer_for(model, torch.optim.AdamW(model.parameters()), step, settings)
+    trace = functools.partial(dataclasses.replace(tracer, observes=True).trace, StepProgram())
+    plain = trace()
+    # No two values share an identity by accident.
+    values = {what: each for what, each in observations_of(plain).values.items() if " at the end" not in what}
+    assert len(set(values.values())) == len(values)
+    for seed, measures in enumerate([*EXACT, "cpu_update", "overlapped_update", "fused_adam", " ".join(EXACT)]):
+        fields = plan_with(model, measures.split(), seed).to_dict()
+        if fields["state"]:
+            fields["state"]["chunk_bytes"] = 2 << 20
+        planned = trace(plan=from_json(fields, PlanData))
+        assert observations_of(planned).values.keys() == observations_of(plain).values.keys()
+        assert not differences(plain, planned), measures
 
 
 def build():
