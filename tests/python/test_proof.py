@@ -15,7 +15,7 @@ from memplan._executor.paged import Paged
 from memplan._formats.codec import from_json
 from memplan._formats.job import StepProgram
 from memplan._formats.plan import PlanData
-from memplan._planning.differences import differences, observations_of
+from memplan._planning.differences import differences, observations_of, parting_line
 from memplan._torch.internals import unobserved
 from memplan._tracing.settings import parse_settings
 from torch import nn
@@ -105,7 +105,7 @@ def test_every_measure_that_is_not_tiled_keeps_every_identity():
             fields["state"]["chunk_bytes"] = 2 << 20
         planned = trace(plan=from_json(fields, PlanData))
         assert observations_of(planned).values.keys() == observations_of(plain).values.keys()
-        assert not differences(plain, planned), measures
+        assert not differences(plain, planned), (measures, parting_line(plain, planned))
 
 
 def build():

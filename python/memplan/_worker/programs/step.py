@@ -13,6 +13,7 @@ from memplan._base.errors import BadInput
 from memplan._formats.job import StepProgram
 from memplan._native import _tracer
 from memplan._torch.parcel import Parcel, StorageSpec, unpack
+from memplan._worker.device.identities import paused
 from memplan._worker.device.tensors import blank_storage, zero_pages
 from memplan._worker.programs.relocation import Relocation
 from memplan._worker.proof.observer import name_initial_values
@@ -67,7 +68,9 @@ def run(session: Session, _: StepProgram) -> None:
     # The loop below counts the steps, so nothing has to stop it.
     session.training.limit = None
     if loader and parcel.home.type != "cuda":
-        loader.move(parcel.model, torch.device("cuda"))
+        # The run with no plan has no such copies, and they would shift the identities of its batches.
+        with paused():
+            loader.move(parcel.model, torch.device("cuda"))
     session.training.adopt(parcel.model)
     if session.job.observes:
         name_initial_values(parcel.model)
