@@ -10,7 +10,8 @@ from generated.program import SETUP, Program
 from generated.trial import first_difference, table, trials_of
 from memplan._executor.activations import _Trip
 from memplan._executor.chunk import Chunk
-from memplan._executor.paged import Spent
+from memplan._executor.cpu_update import CpuUpdate
+from memplan._executor.spent import Spent
 from memplan._executor.tiled_loss import Loss
 from memplan._executor.weights import Pager
 
@@ -22,10 +23,10 @@ METHODS = {
     "offload": (_Trip, "fetch"),
     "weights_on_host": (Pager, "fill"),
     "gradients_on_host": (Chunk, "send_gradients"),
-    "state_on_host": (Chunk, "adopt_state"),
+    "state_on_host": (Chunk, "store"),
     "update_in_backward": (Spent, "of"),
-    "cpu_update": (Chunk, "update_on_cpu"),
-    "overlapped_update": (Chunk, "overlap_update"),
+    "cpu_update": (CpuUpdate, "start"),
+    "overlapped_update": (CpuUpdate, "start_overlapped"),
     "chunked_loss": (Loss, "sweep"),
 }
 OPS = {"recompute": "addmm", "fused_adam": "_fused_adamw_", "token_chunks": "silu", "micro_batches": "tanh"}
