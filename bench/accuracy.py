@@ -18,16 +18,18 @@ from pathlib import Path
 from typing import Any
 
 from memplan import Report
+from memplan._formats.job import ScriptProgram
 from memplan._tracing.script import trace_script
 from memplan._tracing.settings import parse_settings
 
 DATA = Path(__file__).parents[1] / "tests/data"
-SUITES = {"workloads": "peaks.json", "held_out": "held_out_peaks.json"}
+SUITES = {"workloads": "peaks.json", "held_out": "held_out_peaks.json", "stacks": "stacks_peaks.json"}
 
 
 def predict(suite: str, gpu: str, job: str, truth: dict[str, Any]) -> Report:
-    settings = parse_settings(gpu, truth.get("cap"), truth.get("allocator", ""))
-    return trace_script(Path(__file__).parent / f"jobs/{suite}.py", [job], settings, lambda _: None).report(settings)
+    settings = parse_settings(truth.get("gpu", gpu), truth.get("cap"), truth.get("allocator", ""))
+    program = ScriptProgram.parse([Path(__file__).parent / f"jobs/{suite}.py", job])
+    return trace_script(program, settings, lambda _: None).report(settings)
 
 
 def differences(report: Report, log: Path) -> list[str]:

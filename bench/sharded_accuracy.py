@@ -90,6 +90,7 @@ def record_all(file: Path) -> None:
 
 
 def predict(row: dict[str, Any]) -> Any:
+    from memplan._formats.job import ScriptProgram
     from memplan._tracing.ranks import trace_ranks
     from memplan._tracing.settings import parse_settings
     from memplan._tracing.world import World
@@ -98,7 +99,9 @@ def predict(row: dict[str, Any]) -> Any:
         parse_settings(row["device"], None, ""),
         World.parse(row["world_size"], 1, 0, 0),
     )
-    return trace_ranks(JOBS / "sharded.py", [row["job"], "--fake"], settings, world, [row["rank"]], print)
+    return trace_ranks(
+        ScriptProgram.parse([JOBS / "sharded.py", row["job"], "--fake"]), settings, world, [row["rank"]], print
+    )
 
 
 def compare(file: Path) -> None:

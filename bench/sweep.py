@@ -16,6 +16,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from memplan._formats.job import ScriptProgram
 from memplan._tracing.probe import Probe, Unmeasurable
 from memplan._tracing.script import trace_script
 from memplan._tracing.settings import parse_settings
@@ -30,7 +31,9 @@ def draw(path: Path, families: list[str], first_seed: int) -> None:
 
     def calls_of(request: str) -> list[str]:
         family, count = request.split("=")
-        calls = trace_script(script, [family, str(first_seed), count], settings, print).findings.unmeasured
+        calls = trace_script(
+            ScriptProgram.parse([script, family, str(first_seed), count]), settings, print
+        ).findings.unmeasured
         return [call for call in calls if not call.startswith(_SCAFFOLDING)]
 
     with ThreadPoolExecutor(2) as pool:

@@ -18,6 +18,7 @@ using c10::DispatchKey;
 struct Watch {
   std::mutex mutex;
   std::vector<c10::OperatorName> pending;
+  std::vector<std::string> let_through;
   c10::RegistrationHandleRAII listener{nullptr};
 };
 
@@ -86,9 +87,16 @@ void install_custom_op_watch() {
   guard_new_custom_ops();
 }
 
+void let_through(std::string prefix) {
+  const std::scoped_lock lock(watch().mutex);
+  watch().let_through.push_back(std::move(prefix));
+}
+
 void guard_new_custom_ops() {
   std::unique_lock lock(watch().mutex);
-  const std::vector<c10::OperatorName> names = std::exchange(watch().pending, {});
+  std::vector<c10::OperatorName> names = std::exchange(watch().pending, {});
+  for (const std::string& prefix : watch().let_through)
+    std::erase_if(names, [&](const auto& name) { return name.name.starts_with(prefix); });
   lock.unlock();
   for (const c10::OperatorName& name : names) {
     if (const auto op = c10::Dispatcher::singleton().findSchema(name)) guard(*op);

@@ -22,18 +22,14 @@ BoxedKernel refusal(const char* cause_and_remedy) {
 
 // Tensors of these kinds have kernels at other dispatch keys, which would reach the real driver.
 void refuse_other_layouts() {
-  const BoxedKernel sparse = refusal(
-      "sparse CUDA tensors are not modelled: use dense ones, and sparse=False in embeddings");
+  // The Python package serves the coordinate layout, which sparse gradients have.
+  const BoxedKernel sparse =
+      refusal("sparse CUDA tensors other than gradients are not modelled: use dense ones");
   override_kernels({"aten::_to_sparse", "aten::_to_sparse.sparse_dim", "aten::_to_sparse_csr",
                     "aten::_to_sparse_csc", "aten::_to_sparse_bsr", "aten::_to_sparse_bsc"},
                    sparse);
-  for (const char* name : {"aten::empty.memory_format", "aten::_sparse_coo_tensor_with_dims",
-                           "aten::_sparse_coo_tensor_with_dims_and_tensors"}) {
-    if (const auto op = find_op(name)) {
-      override_kernel(*op, c10::DispatchKey::SparseCUDA, sparse);
-      override_kernel(*op, c10::DispatchKey::SparseCsrCUDA, sparse);
-    }
-  }
+  if (const auto op = find_op("aten::empty.memory_format"))
+    override_kernel(*op, c10::DispatchKey::SparseCsrCUDA, sparse);
   override_kernels({"aten::_nested_tensor_from_mask", "aten::_nested_from_padded",
                     "aten::_nested_view_from_buffer", "aten::_nested_tensor_from_tensor_list"},
                    refusal("nested CUDA tensors are not modelled: pad the batch and pass a mask"));

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <bit>
 #include <cstring>
 #include <map>
@@ -56,6 +57,9 @@ HollowRanges& hollow_ranges() {
   static auto* const ranges = new HollowRanges;
   return *ranges;
 }
+
+// How many callers have said that every large float tensor on the CPU is part of a model's state.
+std::atomic<int> holders_of_state{0};
 
 bool is_large(const at::Tensor& tensor) {
   return tensor.is_cpu() && tensor.has_storage() && tensor.nbytes() >= kLargeWeight;
@@ -121,8 +125,8 @@ void skip_in_place(std::initializer_list<std::string_view> names, ShouldSkip sho
     const std::size_t count = op.schema().arguments().size();
     const Arguments arguments = torch::jit::last(stack, count);
     const at::Tensor& self = arguments[0].toTensor();
-    if (!is_large(self) || !self.is_floating_point() || !should_skip(arguments) ||
-        !make_hollow(self)) {
+    if (!is_large(self) || !self.is_floating_point() ||
+        !(holders_of_state > 0 || should_skip(arguments)) || !make_hollow(self)) {
       return false;
     }
     torch::jit::drop(stack, count - 1);
@@ -153,11 +157,17 @@ bool skip_out_of_place(const c10::OperatorHandle& op, c10::Stack& stack) {
 
 bool make_hollow(const at::Tensor& tensor) {
   if (is_hollow(tensor)) return true;
-  if (!is_large(tensor) || tensor.nbytes() != tensor.storage().nbytes()) return false;
-  discard_contents(*tensor.storage().unsafeGetStorageImpl());
+  if (!is_large(tensor)) return false;
+  if (tensor.nbytes() == tensor.storage().nbytes()) {
+    discard_contents(*tensor.storage().unsafeGetStorageImpl());
+  } else if (holders_of_state == 0 || !tensor.is_floating_point()) {
+    return false;
+  }
   hollow_ranges().add(*tensor.storage().unsafeGetStorageImpl());
   return true;
 }
+
+void hold_state_on_host(bool begins) { holders_of_state += begins ? 1 : -1; }
 
 void mark_file_backed(c10::StorageImpl& storage) {
   if (storage.nbytes() >= kLargeWeight) hollow_ranges().add(storage);

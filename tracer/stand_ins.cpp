@@ -16,6 +16,8 @@ namespace {
 using c10::DispatchKey;
 
 constexpr Bytes kMaxHostInference = kGiB;
+constexpr const char* kShapeRemedy =
+    "give it one with torch.library.register_fake, or measure it with `memplan calibrate`";
 
 c10::IValue substituted(const c10::IValue& value, c10::Device device,
                         const Substitute& substitute) {
@@ -44,7 +46,7 @@ Value::List infer_on_host(const OpTraits& op, Arguments arguments) {
                           [&](const at::Tensor& t) { total += to_spec(t).storage_bytes(); });
   }
   if (!op.handle.hasKernelForDispatchKey(DispatchKey::CPU) || total > kMaxHostInference) {
-    refuse(op.name + " has no shape rule: give it one with torch.library.register_fake");
+    refuse(op.name + " has no shape rule: " + kShapeRemedy);
   }
   const c10::Stack results = call_with(op, arguments, c10::kCPU, [](const at::Tensor& t) {
     if (t.is_cuda() && !t.is_floating_point() && is_known(t)) return values_of(t).clone();
@@ -116,8 +118,7 @@ Value::List infer_results(const OpTraits& op, Arguments arguments) {
     if (op.handle.hasKernelForDispatchKey(DispatchKey::CPU)) return infer_on_host(op, arguments);
     const std::string_view cause = error.what();
     refuse("the shape rule of " + op.name + " is missing or failed (" +
-           std::string(cause.substr(0, cause.find('\n'))) +
-           "): give it one with torch.library.register_fake");
+           std::string(cause.substr(0, cause.find('\n'))) + "): " + kShapeRemedy);
   }
 }
 

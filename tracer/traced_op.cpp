@@ -146,7 +146,9 @@ struct TracedOp::Memo {
         throw BadInput("the footprint of " + op.name + " does not match its schema in this torch");
       }
     }
-    if (op.custom) {
+    if (op.custom && provenance == Provenance::kMeasured) {
+      recorder().assume("Compiled kernels are taken to allocate as they did on blank operands.");
+    } else if (op.custom) {
       recorder().assume_of("These kernels are opaque, so only their results are counted", op.name);
     } else if (provenance == Provenance::kEstimated) {
       recorder().assume_of("The workspace of these ops is an estimate", op.name);
@@ -179,8 +181,7 @@ std::shared_ptr<TracedOp::Memo> TracedOp::memo_for(Arguments arguments) {
   check_devices(op, arguments);
   const OpCall call = op.describe(arguments);
   std::optional<OpCost> cost;
-  if (const auto& find = session().options.find_measurement; find && !op.custom)
-    cost = find(to_text(call));
+  if (const auto& find = session().options.find_measurement; find) cost = find(to_text(call));
   if (!cost) {
     cost =
         model_cost(call, session().target, [&] { return infer_results(op, arguments); }, op.kind());

@@ -106,10 +106,12 @@ void bind_virtual_device(py::module_& module) {
   module.def("attention_is_usable", attention_is_usable);
   module.def("record_kernel", record_kernel);
   module.def("guard_new_custom_ops", tracer::guard_new_custom_ops);
+  module.def("let_through", tracer::let_through);
   module.def("cuda_op_names", [] {
     return std::vector(tracer::cuda_op_names().begin(), tracer::cuda_op_names().end());
   });
   module.def("forget", [](std::uintptr_t tensor) { tracer::forget(tensor_at(tensor)); });
+  module.def("hold_state_on_host", tracer::hold_state_on_host);
   module.def("mark_file_backed",
              [](std::uintptr_t storage) { tracer::mark_file_backed(storage_at(storage)); });
   module.def("resize_storage", [](std::uintptr_t storage, std::size_t bytes) {

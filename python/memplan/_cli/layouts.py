@@ -15,7 +15,7 @@ from memplan._cli.outputs import check_outputs, finish
 from memplan._formats import codec
 from memplan._formats.job import UnsplitModel
 from memplan._parallel.deepspeed import DeepSpeedSettings
-from memplan._parallel.deepspeed_model import model_deepspeed
+from memplan._parallel.deepspeed_run import trace_deepspeed
 from memplan._parallel.exports import write_exports
 from memplan._parallel.request import Request
 from memplan._parallel.search import Search
@@ -48,6 +48,8 @@ def parallel(
     attention: configs.Attention = None,
     lora: configs.Lora = None,
     remote_code: configs.RemoteCode = False,
+    quantize: configs.Quantize = None,
+    liger: configs.Liger = False,
     gpu: options.Gpu = None,
     budget: options.Budget = None,
     allocator: Annotated[
@@ -96,21 +98,25 @@ def parallel(
         attention=attention,
         lora=lora,
         remote_code=remote_code,
+        quantize=quantize,
+        liger=liger,
     )
     degrees |= {"tp": tp or 1} if write_deepspeed else {}
     request = Request.parse(settings, world, batch, degrees, (node_link, network_link), model.mixed_precision)
     request = dataclasses.replace(request, is_portable=bool(write_accelerate or write_deepspeed))
     unsplit = UnsplitModel(config=model, length=length, optimizer=optimizer)
-    search = Search(tracer_for(model, settings), unsplit, request, options.tell)
-    found = model_deepspeed(theirs, search, request, checkpointing) if theirs else search.run()
+    tracer = tracer_for(model, settings)
+    search = Search(tracer, unsplit, request, options.tell)
+    if theirs:
+        found, report = trace_deepspeed(theirs, tracer, unsplit, search, request, checkpointing)
+    else:
+        found, report = search.run(), None
     if request.is_portable:
         found = write_exports(found, write_accelerate, write_deepspeed, node_size, model.dtype)
     if json:
         codec.save(json, found)
     if html:
-        runs = {}
         if found.layouts and (worst := search.worst_rank(found.layouts[0])):
             report = build_report(worst.trace, settings.gpu, request.allocator, settings.budget, [])
-            runs["The first layout's worst rank"] = report._run()
-        write_page(html, render(found), runs)
+        write_page(html, render(found), {"The first layout's worst rank": report._run()} if report else {})
     finish(render(found), found.verdict)

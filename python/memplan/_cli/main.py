@@ -16,7 +16,7 @@ from memplan._cli.options import SCRIPT_COMMAND, tell
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command(context_settings=SCRIPT_COMMAND)(predictions.trace)
 app.command()(configs.estimate)
-app.command("max")(configs.maximum)
+app.command("max", cls=configs.SizeAndSource)(configs.maximum)
 app.command()(recordings.replay)
 app.command()(recordings.explain)
 app.command(context_settings=SCRIPT_COMMAND, cls=plans.ScriptOrConfig)(plans.plan)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from pathlib import Path
 from typing import Annotated
 
@@ -13,11 +12,11 @@ from memplan._base.sizes import format_size
 from memplan._base.text import printable
 from memplan._cli import options
 from memplan._formats.gpu_profile import GpuProfile
+from memplan._formats.job import ScriptProgram
 from memplan._gpus.cache import Cache
 from memplan._gpus.catalog import known_gpus, local_gpu_name
 from memplan._gpus.exchange import export_cache, import_cache
 from memplan._tracing import calibration
-from memplan._tracing.script import trace_script
 from memplan._tracing.settings import DEFAULT_STEPS, parse_settings
 
 cache = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="List, export, import or clear measured ops.")
@@ -34,7 +33,7 @@ def _describe(gpu: GpuProfile) -> str:
 
 def calibrate(
     script: Annotated[
-        Path | None,
+        str | None,
         typer.Argument(
             metavar="[SCRIPT]", help="The script whose ops to measure. With none, the card itself is measured."
         ),
@@ -56,8 +55,7 @@ def calibrate(
         print(f"Measured {_describe(calibration.measure_profile())}.")
     if script is not None:
         settings = parse_settings(None, steps=steps, routing=routing)
-        run = functools.partial(trace_script, script, arguments or [], settings, options.tell)
-        count = calibration.calibrate(run, settings.gpu, options.tell)
+        count = calibration.calibrate(ScriptProgram.parse([script, *(arguments or [])]), settings, options.tell)
         print(f"Calibrated {count} new calls on {settings.gpu.name}.")
 
 

@@ -11,7 +11,12 @@ import typer
 # Options that follow the script's name are passed to the script.
 SCRIPT_COMMAND = {"allow_interspersed_args": False}
 
-Script = Annotated[Path, typer.Argument(metavar="SCRIPT", help="The training script, as you would run it.")]
+Script = Annotated[
+    str,
+    typer.Argument(
+        metavar="SCRIPT", help="The training script, or the command that starts it: python -m, torchrun and the like."
+    ),
+]
 ScriptArguments = Annotated[list[str] | None, typer.Argument(metavar="[ARGS]...", help="The script's own arguments.")]
 Gpu = Annotated[
     str | None,
@@ -36,6 +41,9 @@ Html = Annotated[Path | None, typer.Option("--html", metavar="FILE", help="Also 
 SavePerfetto = Annotated[Path | None, typer.Option(metavar="FILE", help="Save a timeline, for Perfetto.")]
 SaveTrace = Annotated[Path | None, typer.Option(metavar="FILE", help="Save the trace, for `memplan replay`.")]
 SaveSnapshot = Annotated[Path | None, typer.Option(metavar="FILE", help="Save a snapshot, for PyTorch's viewer.")]
+WorldSize = Annotated[
+    int | None, typer.Option(metavar="N", help="Run it on N GPUs: as torchrun would, or for its own launcher to find.")
+]
 NodeSize = Annotated[int, typer.Option(metavar="N", help="GPUs in each machine.")]
 NcclMemory = Annotated[
     str | None, typer.Option(metavar="SIZE", help="What NCCL holds for each communicator. Default: 512MiB.")

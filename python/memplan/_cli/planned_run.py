@@ -1,19 +1,42 @@
-"""The process that `memplan run` becomes: python -m memplan._cli.planned_run PLAN SCRIPT [ARGS...]
+"""The process that `memplan run` becomes: python -m memplan._cli.planned_run PLAN ARGV...
 
 It starts afresh, so that the script does not inherit the command line's imports or its signal handlers.
 """
 
 from __future__ import annotations
 
+import os
 import sys
 from pathlib import Path
+from typing import NoReturn
 
-from memplan._base.errors import MemplanError
-from memplan._executor.startup import run_planned
+from memplan._base.commands import Launch, parse_command
+from memplan._base.errors import MemplanError, Unsupported
+
+
+def become(plan: Path, command: list[str], environment: dict[str, str]) -> NoReturn:
+    argv, variables = parse_command(command)
+    words = [sys.executable, "-P", "-m", "memplan._cli.planned_run", str(plan), *argv]
+    os.execve(sys.executable, words, os.environ | environment | variables)
+
+
+def _main(plan: Path, argv: list[str]) -> None:
+    from memplan._executor.startup import run_planned
+    from memplan._torch.launchers import intercept_launches
+
+    # A launcher's child would train with no plan, so this process takes the child's place.
+    def follow(launch: Launch) -> NoReturn:
+        if (launch.world_size or 1) > 1:
+            raise Unsupported(f"{launch.launcher} starts {launch.world_size} ranks, and a plan is for one GPU")
+        become(plan, launch.words, launch.environment)
+
+    intercept_launches(follow)
+    run_planned(plan, argv)
+
 
 if __name__ == "__main__":
     try:
-        run_planned(Path(sys.argv[1]), sys.argv[2:])
+        _main(Path(sys.argv[1]), sys.argv[2:])
     except MemplanError as error:
         print(f"memplan: error: {error}", file=sys.stderr)
         sys.exit(2)

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-import os
-import sys
+import functools
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand
 
+from memplan._base.commands import is_command
 from memplan._base.errors import BadInput, DoesNotFit
-from memplan._base.scripts import check_script
 from memplan._base.sizes import parse_count
 from memplan._cli import configs, options, planned_run
 from memplan._cli.outputs import Outputs, check_outputs, finish, finish_check
@@ -24,6 +23,7 @@ from memplan._planning.limits import Limits
 from memplan._planning.search import make_plan
 from memplan._planning.text import render
 from memplan._reports.pictures.page import write_page
+from memplan._tracing.commands import trace_on_one_gpu
 from memplan._tracing.configs import read_config, tracer_for
 from memplan._tracing.script import trace_script
 from memplan._tracing.settings import DEFAULT_STEPS, parse_settings, parse_steps
@@ -34,7 +34,9 @@ PlanFile = Annotated[Path, typer.Argument(metavar="PLAN", help="A file that `mem
 
 def _is_config(source: str) -> bool:
     path = Path(source)
-    return path.is_dir() or path.suffix == ".json" or (not path.exists() and path.suffix != ".py")
+    if path.suffix == ".json" or (path / "config.json").is_file():
+        return True
+    return not path.is_file() and path.suffix != ".py" and not is_command(source)
 
 
 class ScriptOrConfig(TyperCommand):
@@ -80,6 +82,8 @@ def plan(
     attention: configs.Attention = None,
     lora: configs.Lora = None,
     remote_code: configs.RemoteCode = False,
+    quantize: configs.Quantize = None,
+    liger: configs.Liger = False,
     json: options.Json = None,
     html: options.Html = None,
 ) -> None:
@@ -105,16 +109,20 @@ def plan(
             attention=attention,
             lora=lora,
             remote_code=remote_code,
+            quantize=quantize,
+            liger=liger,
         )
         tracer = dataclasses.replace(tracer_for(model, settings), observes=True)
         program = ConfigProgram(model, parse_count(batch, "--batch"), parse_count(seq, "--seq"))
         plain = tracer.trace(program)
-    elif any((batch, seq, dtype, mixed_precision, attention, lora, optimizer != "adamw", accumulation != 1)):
+    elif any(
+        (batch, seq, dtype, mixed_precision, attention, lora, quantize, liger, optimizer != "adamw", accumulation != 1)
+    ):
         raise BadInput("--batch, --dtype and the like are for a config: a script's own arguments go after its name")
     else:
-        plain = trace_script(Path(script), arguments or [], settings, options.tell, observes=True)
+        trace = functools.partial(trace_script, settings=settings, tell=options.tell, observes=True)
+        program, plain = trace_on_one_gpu(ScriptProgram.parse([script, *(arguments or [])]), trace)
         tracer = WarmTracer(settings, plain.findings.libraries, observes=True)
-        program = ScriptProgram([script, *(arguments or [])])
     try:
         found, traced = make_plan(plain, tracer, program, limits)
     except DoesNotFit as refusal:
@@ -138,10 +146,7 @@ def run(plan: PlanFile, script: options.Script, arguments: options.ScriptArgumen
     Example: memplan run plan.json train.py --batch-size 8
     """
     codec.load(plan, PlanData)
-    check_script(script)
-    os.execv(
-        sys.executable, [sys.executable, "-P", "-m", planned_run.__name__, str(plan), str(script), *(arguments or [])]
-    )
+    planned_run.become(plan, [script, *(arguments or [])], {})
 
 
 def verify(
@@ -156,9 +161,9 @@ def verify(
     Example: memplan verify plan.json train.py --batch-size 8
     """
     loaded = codec.load(plan, PlanData)
-    check_script(script)
-    check_outputs(script, json)
-    found = verification.verify([str(script), *(arguments or [])], loaded, parse_steps(steps), options.tell)
+    program = ScriptProgram.parse([script, *(arguments or [])])
+    check_outputs(Path(program.argv[0]), json)
+    found = verification.verify(program, loaded, parse_steps(steps), options.tell)
     if json:
         codec.save(json, found)
     finish_check(verification.render(found), found.passed)

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
+from memplan._base.commands import LAUNCHERS, Launch, parse_command
+from memplan._base.text import printable
 from memplan._formats.codec import JsonObject
 from memplan._formats.gpu_profile import GpuProfile
 from memplan._formats.layouts import Anatomy, HalfDtype, LayoutData, ParallelSurvey
@@ -15,6 +20,8 @@ from memplan._formats.survey import Survey, SurveyRequest
 
 Routing = Literal["balanced", "worst"]
 Dtype = Literal["float32", "bfloat16", "float16"]
+
+Quantization = Literal["nf4", "fp4", "int8"]
 
 
 class Settings(Struct, frozen=True, kw_only=True):
@@ -41,13 +48,40 @@ class ConfigModel(Struct, frozen=True, kw_only=True):
     attention: str | None
     checkpointing: bool
     remote_code: bool
+    quantize: Quantization | None = None  # None leaves it to the config
+    liger: bool = False
+    images: int = 0  # in each row
     assumptions: list[str]
+
+    @property
+    def is_quantised(self) -> bool:
+        return bool(self.quantize or self.config.get("quantization_config"))
 
 
 class ScriptProgram(Struct, frozen=True, tag=True):
-    """The user's script, with its arguments."""
+    """The user's script or module, with its arguments."""
 
-    argv: list[str]
+    argv: list[str]  # what would follow `python`
+    environment: dict[str, str] = {}  # what the command or its launchers set
+    notes: list[str] = []  # for the report, on how it came to be started
+
+    @staticmethod
+    def parse(command: Sequence[str | Path]) -> ScriptProgram:
+        argv, environment = parse_command(list(map(str, command)))
+        # The worker hides the real GPUs with this variable, but a launcher counts its GPUs by it.
+        if Path(argv[0]).name in LAUNCHERS and (visible := os.environ.get("CUDA_VISIBLE_DEVICES")):
+            environment.setdefault("CUDA_VISIBLE_DEVICES", visible)
+        return ScriptProgram(argv, environment)
+
+    def after(self, launch: Launch) -> ScriptProgram:
+        argv, environment = parse_command(launch.words) if launch.words else (self.argv, {})
+        notes = []
+        if launch.words:
+            note = f"The command was followed as far as its first launch, where {launch.launcher} starts "
+            alone = " on one GPU. If it would take every GPU that it finds, say how many with --world-size"
+            started = printable(argv[1] if argv[0] == "-m" else Path(argv[0]).name)
+            notes.append(f"{note}{started}{alone * (launch.world_size == 1)}.")
+        return ScriptProgram(argv, self.environment | launch.environment | environment, notes or self.notes)
 
 
 class StepProgram(Struct, frozen=True, tag=True):
@@ -86,7 +120,17 @@ class LayoutProgram(Struct, frozen=True, tag=True):
     anatomy: Anatomy
 
 
-Program: TypeAlias = ScriptProgram | StepProgram | ConfigProgram | ParallelSurveyProgram | LayoutProgram
+class DeepSpeedProgram(Struct, frozen=True, tag=True):
+    """One rank's training of a config's model under DeepSpeed's engine."""
+
+    model: ConfigModel
+    length: int
+    settings: JsonObject  # DeepSpeed's own file, with no "auto" left in it
+
+
+Program: TypeAlias = (
+    ScriptProgram | StepProgram | ConfigProgram | ParallelSurveyProgram | LayoutProgram | DeepSpeedProgram
+)
 
 
 class Rank(Struct, frozen=True):
@@ -115,6 +159,7 @@ class TraceJob(Struct, frozen=True, kw_only=True):
     plan: PlanData | None = None
     rank: Rank | None = None
     observes: bool = False  # notes what the proof of a plan compares
+    measures: bool = False  # asks memplan to measure each compiled kernel that the cache lacks
     quiet: bool = False  # hides the program's output
     subject: str = "the script"  # what errors call the program
     caller: Caller | None = None  # for the warm worker
@@ -135,7 +180,7 @@ class TraceFindings(Struct, frozen=True, kw_only=True):
 class VerificationJob(Struct, frozen=True, kw_only=True):
     """Really trains a few steps of a script."""
 
-    argv: list[str]
+    program: ScriptProgram
     plan: PlanData
     is_planned: bool  # if not, the plan only says which models to sample
     steps: int

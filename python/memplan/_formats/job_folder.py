@@ -57,6 +57,11 @@ class JobFolder:
         return self.path / "spawning"
 
     @property
+    def launch(self) -> Path:
+        """A Launch, if the program got no further than that."""
+        return self.path / "launch"
+
+    @property
     def progress(self) -> Path:
         """It grows by one byte for each finished step."""
         return self.path / "progress"

@@ -175,6 +175,7 @@ class ModelFacts(Struct, frozen=True, kw_only=True):
     head: HeadFacts | None
     trained_elements: int
     trained_bytes: int
+    has_integer_weights: bool  # as some quantised models do
 
 
 class StepPair(Struct, frozen=True):

@@ -62,10 +62,11 @@ class ProbeReady(Struct, frozen=True, tag=True):
 
 
 class MeasureCall(Struct, frozen=True):
-    """To the probe, which answers with CallMeasured or a Problem."""
+    """To the probe, or from a trace that needs it. The answer is CallMeasured or a Problem."""
 
     call: str
     compare_on: GpuProfile | None  # the GPU whose rules the results are held against
+    files: dict[str, str] = {}  # the compiled files to load first, each with its module's name if it is a module
 
 
 class CallMeasured(Struct, frozen=True, tag=True):

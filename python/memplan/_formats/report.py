@@ -99,6 +99,7 @@ class ReportData(ReportSummary, frozen=True, kw_only=True):
     steps: int
     peak_process: Size
     peak_pinned: Size
+    peak_paged: Size = 0
     seconds_per_step: float | None
     retries: int
     failure: Failure | None

@@ -19,6 +19,7 @@ class TraceProperties(Struct, frozen=True, kw_only=True, omit_defaults=True):
     communicators: Annotated[int, Meta(ge=0, lt=1 << 20)] = 0  # NCCL's
     nccl: Size = 0  # what those hold, outside PyTorch's allocator
     nccl_margin: Size = 0  # how far that may be off
+    paged: Size = 0  # the peak of managed memory, which the driver moves between the GPU and the host
     adapters: dict[str, str] = {}  # the version of each library that an adapter handled
     # The rest are of real runs.
     unexplained: Size = 0  # what the run reserved beyond what its replay does

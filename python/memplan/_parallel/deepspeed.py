@@ -7,18 +7,28 @@ from typing import Any
 
 from memplan._base.errors import BadInput, Unsupported
 from memplan._base.files import read_json
+from memplan._formats.codec import JsonObject
 
 _MAX_BYTES = 1 << 20
-# For each bucket: DeepSpeed's default in elements, and then (power, factor) if Trainer resolves "auto" to
-# factor * width ** power.
+_DEEPEST = 16
+# Trainer resolves these buckets' "auto" to factor * width ** power, in elements. Here are the power and the factor.
 _BUCKETS = {
-    "reduce_bucket_size": (5e8, (2, 1)),
-    "allgather_bucket_size": (5e8, None),
-    "stage3_prefetch_bucket_size": (5e7, (2, 0.9)),
-    "stage3_param_persistence_threshold": (1e5, (1, 10)),
-    "stage3_max_live_parameters": (1e9, None),
-    "sub_group_size": (1e9, None),
+    "reduce_bucket_size": (2, 1),
+    "stage3_prefetch_bucket_size": (2, 0.9),
+    "stage3_param_persistence_threshold": (1, 10),
 }
+# These change no memory. Some of them would write logs, or wait for a service.
+_LEFT_OUT = ("train_batch_size", "scheduler", "tensorboard", "wandb", "comet", "csv_monitor", "bfloat16")
+
+
+def _without_auto(fields: JsonObject, depth: int = 0) -> JsonObject:
+    if depth > _DEEPEST:
+        raise BadInput(f"DeepSpeed's settings are nested more than {_DEEPEST} deep")
+    return {
+        key: _without_auto(value, depth + 1) if isinstance(value, dict) else value
+        for key, value in fields.items()
+        if value != "auto"
+    }
 
 
 class DeepSpeedSettings:
@@ -70,11 +80,17 @@ class DeepSpeedSettings:
     def offloads(self, what: str) -> bool:
         return self.get(f"zero_optimization.offload_{what}.device") in ("cpu", "nvme")
 
-    def buckets(self, width: int) -> dict[str, int]:
-        return {
-            key: self.number(f"zero_optimization.{key}", default, auto[1] * width ** auto[0] if auto else default, 0)
-            for key, (default, auto) in _BUCKETS.items()
-        }
+    def resolved(self, width: int, dtype: str, rows: int, accumulation: int) -> JsonObject:
+        """The settings as Trainer would complete them. Any other "auto" takes DeepSpeed's default."""
+        fields = _without_auto({key: value for key, value in self._fields.items() if key not in _LEFT_OUT})
+        for key, (power, factor) in _BUCKETS.items():
+            if self.get(f"zero_optimization.{key}") is not None:
+                fields["zero_optimization"][key] = self.number(f"zero_optimization.{key}", 0, factor * width**power, 0)
+        for key, name in (("bf16", "bfloat16"), ("fp16", "float16")):
+            fields[key] = (fields.get(key) or {}) | {"enabled": dtype == name}
+        if self.get("gradient_clipping") == "auto":
+            fields["gradient_clipping"] = 1.0
+        return fields | {"train_micro_batch_size_per_gpu": rows, "gradient_accumulation_steps": accumulation}
 
     def batches(self, gpus: int, batch: int) -> tuple[int, int]:
         """Returns the rows of a micro-batch, and how many micro-batches a step accumulates."""

@@ -72,6 +72,11 @@ class Search:
     def _obstacle(self, degrees: Degrees) -> str | None:
         """Why no layout can have these degrees, whatever its memory."""
         anatomy, facts, batch = self.costs.anatomy, self.costs.facts, self._request.batch
+        config = self._model.config
+        if max(degrees.tp, degrees.pp) > 1 and config and (config.is_quantised or config.liger):
+            return "quantised layers and Liger's kernels need whole tensors, and the whole model on one rank"
+        if degrees.shard > 1 and facts.has_integer_weights:
+            return "FSDP cannot split weights that are stored as integers"
         if degrees.tp > 1 and not anatomy.tensor_styles:
             return "the model has no tensor-parallel plan over plain linear layers"
         for divisor in facts.divisors:

@@ -257,8 +257,6 @@ def make_plan(
 ) -> tuple[PlanData, Traced]:
     """Returns the plan, and the trace of `program` under it. `plain` is its trace with no plan."""
     if not any(plain.trace.op_counts.values()):
-        raise Unsupported(
-            f"{tracer.subject} put nothing on the GPU to plan for: have it select the cuda device"
-        )
+        raise Unsupported(f"{tracer.subject} put nothing on the GPU to plan for: have it select the cuda device")
     planning = _Planning(plain, tracer, program, limits)
     return planning.run() if choices is None else planning.follow(choices)

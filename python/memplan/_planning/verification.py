@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from memplan._base.errors import ScriptFailed
 from memplan._base.processes import Child, decode_message
 from memplan._base.sizes import format_size
-from memplan._formats.job import RunFailed, Samples, VerificationJob
+from memplan._formats.job import RunFailed, Samples, ScriptProgram, VerificationJob
 from memplan._formats.job_folder import JobFolder
 from memplan._formats.messages import Role
 from memplan._formats.plan import PlanData, Verification
@@ -58,9 +58,9 @@ def _differences(planned: Samples, plain: Samples) -> dict[str, float]:
     return {name: min(share, 1e30) for name, share in found.items()}
 
 
-def verify(argv: Sequence[str], plan: PlanData, steps: int, tell: Callable[[str], None]) -> Verification:
+def verify(program: ScriptProgram, plan: PlanData, steps: int, tell: Callable[[str], None]) -> Verification:
     def run(is_planned: bool, layers: int | None = None) -> Samples | RunFailed:
-        job = VerificationJob(argv=list(argv), plan=plan, is_planned=is_planned, steps=steps, layers=layers)
+        job = VerificationJob(program=program, plan=plan, is_planned=is_planned, steps=steps, layers=layers)
         return _run(job, tell)
 
     tell("running with the plan")

@@ -119,6 +119,7 @@ def build_report(
         peak_requested=peaks["requested"],
         peak_process=peaks["reserved"] + shared.context,
         peak_pinned=predicted["peak_pinned"] + planned.host_bytes,
+        peak_paged=properties.paged,
         seconds_per_step=planned.seconds_per_step or _core.seconds_per_step(trace, gpu) or None,
         retries=peaks["retries"],
         failure=failure,

@@ -32,6 +32,7 @@ class Report:
     peak_requested: int
     peak_process: int
     peak_pinned: int
+    peak_paged: int
     assumptions: list[str]
 
     def __init__(self, trace: _core.Trace, scenario: _core.Scenario, data: ReportData) -> None:

@@ -71,6 +71,7 @@ def _peaks(report: ReportData) -> Iterator[str]:
         ("reserved", report.peak_reserved),
         ("whole process", report.peak_process),
         ("pinned host", report.peak_pinned),
+        *[("paged", report.peak_paged)] * bool(report.peak_paged),
     ):
         yield f"  {label:16}{format_size(size):>11}"
 

@@ -25,7 +25,7 @@ from memplan._sharding.stage import Loss, Stage, chunk_loss, numbered
 from memplan._torch.internals import convert_tensors, set_allocator
 
 
-def _local(tensor: torch.Tensor) -> torch.Tensor:
+def local(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
@@ -84,6 +84,7 @@ class ShardedModel:
                 "offload_policy": CPUOffloadPolicy(self.device.type != "cpu")
                 if layout.offload_state
                 else OffloadPolicy(),
+                "ignored_params": {each for each in users if not each.is_floating_point()},
             }
             for unit in [*(each for each in embeddings if users[each.weight] == 1), *units]:
                 fully_shard(unit, reshard_after_forward=layout.pp == 1, **options)
@@ -136,7 +137,7 @@ class ShardedModel:
         return [loss.detach() for loss in losses]
 
     def _add_up(self, parameters: list[Any], group: Any, divisor: int = 1) -> None:
-        for gradient in (_local(p.grad) for p in parameters if p is not None and p.grad is not None):
+        for gradient in (local(p.grad) for p in parameters if p is not None and p.grad is not None):
             moved = gradient.to(self.device)
             dist.all_reduce(moved, group=group)
             gradient.copy_(moved.div_(divisor))

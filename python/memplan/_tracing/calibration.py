@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import re
 import time
 from collections.abc import Callable, Sequence
@@ -12,11 +13,14 @@ from memplan._base.errors import BadInput, MemplanError, Unsupported
 from memplan._base.processes import Child
 from memplan._base.sizes import format_size
 from memplan._formats.gpu_profile import GpuProfile
-from memplan._formats.messages import CardMeasured, Problem, Role
+from memplan._formats.job import ScriptProgram, Settings
+from memplan._formats.messages import CallMeasured, CardMeasured, MeasureCall, Problem, Role
+from memplan._formats.plan import PlanData
 from memplan._gpus.cache import Cache
 from memplan._gpus.catalog import local_memory_in_use
+from memplan._tracing.commands import trace_on_one_gpu
 from memplan._tracing.probe import Probe, Unmeasurable
-from memplan._tracing.traced import Traced
+from memplan._tracing.script import trace_script
 
 _MAX_ROUNDS = 4
 _MAX_PROFILE_SECONDS = 600
@@ -60,20 +64,39 @@ def _measure_all(probe: Probe, calls: Sequence[str], tell: Callable[[str], None]
             tell(f"measured {done} of {len(calls)} calls")
 
 
-def calibrate(trace: Callable[[], Traced], gpu: GpuProfile, tell: Callable[[str], None]) -> int:
-    """Measures the calls that `trace` finds no measurement for, and returns how many it tried.
+def _measure_kernel(probe: Probe, tell: Callable[[str], None], request: MeasureCall) -> CallMeasured | Problem:
+    try:
+        measurement = probe.measure(request.call, request.files)
+    except Unmeasurable as error:
+        tell(f"could not measure {request.call.partition('(')[0]}: {error}")
+        return Problem.of(error)
+    Cache().store([(probe.platform, request.call, measurement)])
+    return CallMeasured(measurement, surprised=False)
+
+
+def calibrate(
+    program: ScriptProgram, settings: Settings, tell: Callable[[str], None], plan: PlanData | None = None
+) -> int:
+    """Measures the calls that the program's trace finds no measurement for, and returns how many it tried.
 
     A measured result may have other sizes or strides than the rules gave, which changes the calls that follow it.
     So the program is traced again until there are no such surprises.
     """
     tried: set[str] = set()
-    with Probe(compare_on=gpu) as probe:
+    with Probe(compare_on=settings.gpu) as probe:
+        if probe.platform.gpu != settings.gpu.device_name:
+            raise BadInput(f"this machine's {probe.platform.gpu} cannot measure for {settings.gpu.name}")
+
+        def measure(request: MeasureCall) -> CallMeasured | Problem:
+            tried.add(request.call)
+            return _measure_kernel(probe, tell, request)
+
+        trace = functools.partial(trace_script, settings=settings, tell=tell, plan=plan, measure=measure)
         for _ in range(_MAX_ROUNDS):
+            program, traced = trace_on_one_gpu(program, trace)
             calls = [
-                call for call in trace().findings.unmeasured if call not in tried and not _LEFT_TO_RULES.match(call)
+                call for call in traced.findings.unmeasured if call not in tried and not _LEFT_TO_RULES.match(call)
             ]
-            if probe.platform.gpu != gpu.device_name:
-                raise BadInput(f"this machine's {probe.platform.gpu} cannot measure for {gpu.name}")
             tried.update(calls)
             _measure_all(probe, calls, tell)
             if not probe.has_surprises():

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import re
 from pathlib import Path
+from typing import cast, get_args
 
 from memplan._base.errors import BadInput, Unsupported
 from memplan._base.files import read_json
 from memplan._base.sizes import parse_count
 from memplan._base.text import printable
 from memplan._formats.codec import JsonObject
-from memplan._formats.job import ConfigModel, ConfigProgram, Dtype, Settings
+from memplan._formats.job import ConfigModel, ConfigProgram, Dtype, Quantization, Settings
 from memplan._tracing.traced import Traced
 from memplan._tracing.warm import WarmTracer
 
 _MAX_CONFIG_BYTES = 16 << 20
 _MOST_LAYERS = 4096
+_MOST_IMAGES = 1024
+_DEFAULT_RANK = 16
 _LAYER_COUNT = re.compile(r"(n|num|encoder|decoder)_(hidden_|encoder_|decoder_)?layers?")
 _HUB_NAME = re.compile(r"[\w][\w.-]*(/[\w.-]+)?")
 _DTYPES: dict[Dtype, tuple[str, ...]] = {
@@ -24,7 +27,8 @@ _DTYPES: dict[Dtype, tuple[str, ...]] = {
     "float16": ("fp16", "f16", "half"),
 }
 _POSITIONS = ("max_position_embeddings", "n_positions")
-OPTIMIZERS = ("adamw", "adamw-fused", "adam", "sgd", "sgd-momentum", "adafactor")
+OPTIMIZERS = ("adamw", "adamw-fused", "adam", "sgd", "sgd-momentum", "adafactor", "adamw-8bit", "paged-adamw-8bit")
+ATTENTIONS = ("sdpa", "eager", "flash_attention_2", "flash_attention_3")
 
 
 def parse_dtype(text: object) -> Dtype:
@@ -84,8 +88,6 @@ def _read(source: str) -> tuple[Path, JsonObject, JsonObject | None]:
         config = _object_in(path := beside if beside.is_file() else _locate(str(base)))
     if not isinstance(config.get("model_type"), str):
         raise BadInput(f"{path} has no model_type, so it is not a transformers config")
-    if config.get("quantization_config"):
-        raise Unsupported(f"{path} is quantised, which is not modelled: use the config of the unquantised model")
     for part in (config, *(value for value in config.values() if isinstance(value, dict))):
         for key, value in part.items():
             if _LAYER_COUNT.fullmatch(key) and isinstance(value, int | float) and value > _MOST_LAYERS:
@@ -102,6 +104,22 @@ def _choose_dtype(given: str | None, config: JsonObject) -> tuple[Dtype, str]:
     return "float32", "the default, since neither the config nor --dtype gives one"
 
 
+def _choose_quantization(given: str | None, config: JsonObject, notes: list[str]) -> Quantization | None:
+    written = config.get("quantization_config")
+    if written and not isinstance(written, dict):
+        raise BadInput("the config's quantization_config is not an object")
+    if given is None:
+        notes += ["The linear layers are quantised as the config says."] * bool(written)
+        return None
+    if (name := given.lower()) not in get_args(Quantization):
+        raise BadInput(f"--quantize is {given!r}: choose one of {', '.join(get_args(Quantization))}")
+    how = "" if name == "int8" else ", with their scales quantised too"
+    over = ", whatever the config says" * bool(written)
+    notes.append(f"bitsandbytes quantises the linear layers to {name} as they are loaded{how}{over}.")
+    config.pop("quantization_config", None)
+    return cast(Quantization, name)
+
+
 def read_config(
     source: str,
     *,
@@ -113,18 +131,27 @@ def read_config(
     checkpointing: bool = False,
     lora: int | None = None,
     remote_code: bool = False,
+    quantize: str | None = None,
+    liger: bool = False,
+    images: int = 0,
 ) -> ConfigModel:
     """`source` is a file, a folder or a hub name. The other arguments are the options of `memplan estimate`."""
     check_optimizer(optimizer)
-    if attention not in (None, "sdpa", "eager"):
-        raise BadInput(f"attention is {attention!r}: choose sdpa or eager")
+    if attention not in (None, *ATTENTIONS):
+        raise BadInput(f"attention is {attention!r}: choose one of {', '.join(ATTENTIONS)}")
+    if not 0 <= images <= _MOST_IMAGES:
+        raise BadInput(f"--images is {images}: give a number from 0 to {_MOST_IMAGES}")
     path, config, peft_config = _read(source)
     chosen, origin = _choose_dtype(dtype, config)
     notes = [
         f"The weights are {chosen}, from {origin}.",
         f"The optimizer is {optimizer}; every row is of full length.",
     ]
-    if peft_config:
+    quantization = _choose_quantization(quantize, config, notes)
+    if (quantization or config.get("quantization_config")) and not (peft_config or lora):
+        peft_config = {"peft_type": "LORA", "target_modules": "all-linear", "r": _DEFAULT_RANK}
+        notes.append(f"Quantised weights are frozen, so LoRA of rank {_DEFAULT_RANK} is trained; --lora sets the rank.")
+    elif peft_config:
         notes.append(f"The adapter is the file's{', with the rank from --lora' if lora else ''}.")
     elif lora:
         peft_config = {"peft_type": "LORA", "target_modules": "all-linear"}
@@ -142,6 +169,9 @@ def read_config(
         attention=attention,
         checkpointing=checkpointing,
         remote_code=remote_code,
+        quantize=quantization,
+        liger=liger,
+        images=images,
         assumptions=notes,
     )
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from memplan._base.allocator_settings import allocator_from
 from memplan._base.errors import MemplanError
 from memplan._base.sizes import format_size
+from memplan._formats.job import ScriptProgram
 from memplan._gpus.cache import Cache
 from memplan._gpus.catalog import choose_gpu, local_gpu_name, local_memory_in_use
 from memplan._native import _core
@@ -23,7 +24,7 @@ _SAMPLE = "import torch\ntorch.nn.Linear(8, 8).cuda()(torch.ones(8, device='cuda
 def _tracer() -> str:
     with tempfile.TemporaryDirectory(prefix="memplan-") as folder:
         (script := Path(folder, "sample.py")).write_text(_SAMPLE)
-        trace_script(script, [], parse_settings("h100", allocator="", steps=1), print)
+        trace_script(ScriptProgram([str(script)]), parse_settings("h100", allocator="", steps=1), print)
     return f"{_core.BUILT_FOR_TORCH}, the one that memplan was built against; a small script traces"
 
 

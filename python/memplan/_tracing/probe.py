@@ -63,10 +63,10 @@ class Probe:
             self._platform = answer.platform
         return self._platform
 
-    def measure(self, call: str) -> Measurement:
+    def measure(self, call: str, files: dict[str, str] | None = None) -> Measurement:
         self._wait_until_ready()
         assert self._worker
-        self._worker.channel.send(MeasureCall(call, self._compare_on))
+        self._worker.channel.send(MeasureCall(call, None if files else self._compare_on, files or {}))
         answer = self._answer(CallMeasured)
         if isinstance(answer, Problem):
             raise Unmeasurable(answer.message)

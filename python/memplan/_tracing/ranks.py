@@ -9,18 +9,16 @@ import re
 import select
 import time
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 from memplan._base.errors import BadInput, MemplanError, ScriptFailed, Unsupported
 from memplan._base.processes import Child
-from memplan._base.scripts import check_script
 from memplan._formats.common import VERDICTS
 from memplan._formats.job import Rank, ScriptProgram, Settings, TraceJob
 from memplan._formats.job_folder import JobFolder
 from memplan._formats.messages import Collect, Delivery, FromRank, Post, Role
 from memplan._formats.report import RankSummary
 from memplan._reports.report import Report
-from memplan._tracing.traced import TRACER_ENVIRONMENT, Traced
+from memplan._tracing.traced import TRACER_ENVIRONMENT, Launched, Traced
 from memplan._tracing.world import World, assume_nccl
 
 _MOST_TRACED = 64
@@ -89,6 +87,8 @@ class _Switchboard:
         rank.worker.close()
         try:
             self.traced[number] = Traced.collect(rank.job, rank.folder, status, self._keep and number == self._first)
+        except Launched:
+            raise
         except MemplanError as error:
             failure = type(error)(f"rank {number}: {error}")
             if number == self._first:
@@ -158,8 +158,7 @@ def _worst(traced: dict[int, Traced], settings: Settings, world: World, note: st
 
 
 def trace_ranks(
-    script: Path,
-    arguments: Sequence[str],
+    program: ScriptProgram,
     settings: Settings,
     world: World,
     chosen: Sequence[int],
@@ -172,14 +171,13 @@ def trace_ranks(
 
     `is_inferred` says that the user named no world, which is that of the processes that the script spawns.
     """
-    check_script(script)
     if not all(0 <= rank < world.size for rank in chosen):
         raise BadInput(f"--rank must be from 0 to {world.size - 1}")
     first = chosen[0] if chosen else 0
     with contextlib.ExitStack() as stack:
 
         def start(number: int, leads: bool, view: JobFolder | None) -> _Rank:
-            program, rank = ScriptProgram([str(script), *arguments]), Rank(number, world.size, world.node_size)
+            rank = Rank(number, world.size, world.node_size)
             earlier = str(view.path) if view else None
             job = TraceJob(settings=settings, program=program, rank=rank, quiet=number != first, starts_from=earlier)
             folder = stack.enter_context(JobFolder.create(job))

@@ -2,37 +2,47 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Callable
 
 from memplan._base.processes import Child
-from memplan._base.scripts import check_script
 from memplan._formats.job import ScriptProgram, Settings, TraceJob
 from memplan._formats.job_folder import JobFolder
-from memplan._formats.messages import Role
+from memplan._formats.messages import CallMeasured, MeasureCall, Problem, Role
 from memplan._formats.plan import PlanData
 from memplan._tracing.traced import TRACER_ENVIRONMENT, Traced
 
 _FIRST_PROGRESS_SECONDS = 10
 
+Measure = Callable[[MeasureCall], CallMeasured | Problem]
+
+
+def _serve(worker: Child, measure: Measure) -> None:
+    """Until the worker ends. A data loader's process may keep the socket open for longer."""
+    with contextlib.suppress(EOFError, ConnectionError):
+        while worker.wait(0) is None:
+            if worker.channel.is_ready(0.2):
+                worker.channel.send(measure(worker.channel.receive(MeasureCall)))
+
 
 def trace_script(
-    script: Path,
-    arguments: Sequence[str],
+    program: ScriptProgram,
     settings: Settings,
     tell: Callable[[str], None],
     plan: PlanData | None = None,
     observes: bool = False,
     keep_files: bool = False,
+    measure: Measure | None = None,
 ) -> Traced:
-    """`tell` is given a line of progress now and then."""
-    check_script(script)
-    job = TraceJob(settings=settings, program=ScriptProgram([str(script), *arguments]), plan=plan, observes=observes)
+    """`tell` is given a line of progress now and then. The trace waits while `measure` runs a compiled kernel."""
+    job = TraceJob(settings=settings, program=program, plan=plan, observes=observes, measures=measure is not None)
     with (
         JobFolder.create(job) as folder,
         Child(Role.TRACER, str(folder.path), environment=TRACER_ENVIRONMENT) as worker,
     ):
+        if measure:
+            _serve(worker, measure)
         start, pause = time.monotonic(), _FIRST_PROGRESS_SECONDS
         while (status := worker.wait(pause)) is None:
             steps = folder.progress.stat().st_size if folder.progress.exists() else 0

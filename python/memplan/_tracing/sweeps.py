@@ -1,20 +1,26 @@
-"""Traces a config several times: on several GPUs, or at several sizes."""
+"""Traces a config or a command several times: on several GPUs, or at several sizes."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
 from msgspec.structs import asdict, replace
 
+from memplan._base.errors import ScriptFailed
 from memplan._formats.common import VERDICTS, Verdict
-from memplan._formats.job import ConfigModel, Settings
+from memplan._formats.job import ConfigModel, ScriptProgram, Settings
 from memplan._formats.report import MaximumReport, ReportData, Sweep
 from memplan._gpus.catalog import known_gpus
 from memplan._native import _core
 from memplan._reports.estimates import Estimate, Estimates
 from memplan._reports.report import Report
 from memplan._reports.scenarios import scenario_for
+from memplan._tracing.commands import CommandTracer
 from memplan._tracing.configs import positions_of, trace_config
 from memplan._tracing.largest import find_largest
-from memplan._tracing.traced import Traced
+
+PLACE_OF_SIZE = "{}"
 
 _MOST_ROWS = 1 << 20
 _MOST_TOKENS = 1 << 24
@@ -35,32 +41,73 @@ def sweep_of(reports: list[ReportData]) -> Sweep:
     )
 
 
+class _Sizes:
+    """The runs that a search has traced, by how many times the multiple their size is."""
+
+    def __init__(self, multiple: int) -> None:
+        self._multiple = multiple
+        self._seen: dict[int, tuple[Callable[[], Report], Verdict]] = {}
+
+    def add(self, count: int, trace: _core.Trace, scenario: Any, report: Callable[[], Report]) -> tuple[bool, float]:
+        """Returns what `find_largest` needs to know of that run."""
+        predicted = _core.predict(trace, scenario)
+        self._seen[count] = report, predicted["verdict"]
+        # Activations and temporaries grow with the size, so the room that is left says how far it can go.
+        whole = max(Estimates(trace, None).modules.values(), key=lambda each: each.saved_bytes, default=Estimate())
+        growing = max(1, whole.saved_bytes + whole.temporary_bytes)
+        held = predicted["needed"] or _core.lower_bound(trace)
+        return predicted["verdict"] == "fits", count * (1 + (predicted["limit"] - held) / growing)
+
+    def answer(self, count: int, batch: int | None, length: int | None, why_it_stops: str) -> Report:
+        """The report is of the answer, or of the least size if none fits. The searched size is None."""
+        report, size = self._seen[max(1, count)][0](), count * self._multiple
+        following = self._seen[count + 1][1] if count + 1 in self._seen else None
+        notes = [] if following else [f"The search stops at {size:,}{why_it_stops}."]
+        answer = MaximumReport(
+            **asdict(replace(report._data, assumptions=[*notes, *report.assumptions])),
+            maximum=size,
+            batch=size if batch is None else batch,
+            seq=size if length is None else length,
+            next=size + self._multiple,
+            next_verdict=following,
+        )
+        return Report(report._trace, report._scenario, answer)
+
+
 def largest(model: ConfigModel, settings: Settings, batch: int | None, length: int | None, multiple: int) -> Report:
-    """Searches the multiples of whichever size is None. The report is of the answer, or of the least if none fits."""
-    positions = positions_of(model) if length is None else None
+    """Searches the multiples of whichever size is None."""
+    positions, sizes = positions_of(model) if length is None else None, _Sizes(multiple)
     most = (positions or (_MOST_TOKENS if length is None else _MOST_ROWS)) // multiple
-    seen: dict[int, tuple[Traced, Verdict]] = {}
 
     def probe(count: int) -> tuple[bool, float]:
         traced = trace_config(model, settings, batch or count * multiple, length or count * multiple)
-        predicted = _core.predict(traced.trace, scenario_for(settings.gpu, traced.allocator, settings.budget))
-        seen[count] = traced, predicted["verdict"]
-        # Activations and temporaries grow with the size, so the room that is left says how far it can go.
-        whole = next(iter(Estimates(traced.trace, None).modules.values()), Estimate())
-        growing = max(1, whole.saved_bytes + whole.temporary_bytes)
-        held = predicted["needed"] or _core.lower_bound(traced.trace)
-        return predicted["verdict"] == "fits", count * (1 + (predicted["limit"] - held) / growing)
+        scenario = scenario_for(settings.gpu, traced.allocator, settings.budget)
+        return sizes.add(count, traced.trace, scenario, lambda: traced.report(settings))
 
-    count = find_largest(probe, max(1, most))
-    report, size = seen[max(1, count)][0].report(settings), count * multiple
-    following = seen[count + 1][1] if count + 1 in seen else None
-    notes = [] if following else [f"The search stops at {size:,}" + (", the config's positions." if positions else ".")]
-    answer = MaximumReport(
-        **asdict(replace(report._data, assumptions=[*notes, *report.assumptions])),
-        maximum=size,
-        batch=batch or size,
-        seq=length or size,
-        next=size + multiple,
-        next_verdict=following,
-    )
-    return Report(report._trace, report._scenario, answer)
+    return sizes.answer(find_largest(probe, max(1, most)), batch, length, ", the config's positions" * bool(positions))
+
+
+def largest_for_command(command: Sequence[str], tracer: CommandTracer, what: str, multiple: int) -> Report:
+    """`what` is "batch" or "seq". The other of the two is not known, and is 0 in the answer."""
+    sizes = _Sizes(multiple)
+    failures: dict[int, str] = {}
+
+    def probe(count: int) -> tuple[bool, float]:
+        tracer.tell(f"trying {count * multiple:,}")
+        try:
+            report = tracer.report(
+                ScriptProgram.parse([word.replace(PLACE_OF_SIZE, str(count * multiple)) for word in command])
+            )
+            if not report.steps:
+                raise ScriptFailed("the script takes no training step")
+        except ScriptFailed as error:
+            # The data or the model's positions may run out before the memory does.
+            if count == 1:
+                raise
+            failures[count] = f", since at the next size {str(error).splitlines()[0].rstrip('.')}"
+            return False, count / 2
+        return sizes.add(count, report._trace, report._scenario, lambda: report)
+
+    count = find_largest(probe, max(1, (_MOST_ROWS if what == "batch" else _MOST_TOKENS) // multiple))
+    batch, length = (None, 0) if what == "batch" else (0, None)
+    return sizes.answer(count, batch, length, failures.get(count + 1, ""))

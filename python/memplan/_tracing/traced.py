@@ -7,6 +7,7 @@ import os
 import signal
 from collections.abc import Sequence
 
+from memplan._base.commands import Launch
 from memplan._base.errors import MemplanError, ScriptFailed, Unsupported
 from memplan._base.processes import decode_message
 from memplan._base.text import printable
@@ -51,6 +52,14 @@ class SpawnsRanks(Unsupported):
         self.count = count
 
 
+class Launched(Unsupported):
+    """The program was stopped where it would start another, which is the one to trace."""
+
+    def __init__(self, launch: Launch) -> None:
+        super().__init__(f"{launch.launcher} starts {launch.world_size} ranks, and this command is for one GPU")
+        self.launch = launch
+
+
 def _error_in(folder: JobFolder, status: int) -> MemplanError:
     error = decode_message(folder.error.read_bytes(), Problem).as_error()
     # A child that is refused kills the worker.
@@ -73,6 +82,8 @@ class Traced:
         changes = share_downloads(folder, read_changes(folder), notes.append)
         if folder.error.exists():
             raise _error_in(folder, status)
+        if folder.launch.exists():
+            raise Launched(decode_message(folder.launch.read_bytes(), Launch))
         if folder.trace.exists():
             trace, files = _core.Trace.decode(folder.trace.read_bytes()), list_written(changes, keep_files)
             guard = next(event.guard for event in folder.events() if isinstance(event, Entered))

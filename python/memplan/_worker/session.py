@@ -14,15 +14,18 @@ from types import ModuleType
 from typing import TYPE_CHECKING, NoReturn
 
 from memplan._base.allocator_settings import allocator_from
+from memplan._base.commands import Launch
 from memplan._base.errors import MemplanError, ScriptFailed, Unsupported
 from memplan._base.processes import Channel, decode_message, encode_message
+from memplan._base.scripts import set_environment
 from memplan._base.sources import classify, is_installed
 from memplan._base.text import printable
 from memplan._formats.gpu_profile import GpuProfile
-from memplan._formats.job import ConfigProgram, TraceFindings, TraceJob
+from memplan._formats.job import ConfigProgram, ScriptProgram, TraceFindings, TraceJob
 from memplan._formats.job_folder import JobFolder
 from memplan._formats.layouts import ParallelSurvey
 from memplan._formats.measurements import Measurement, Platform
+from memplan._formats.messages import CallMeasured, MeasureCall, Problem
 from memplan._formats.trace_properties import update_properties
 from memplan._gpus.cache import Cache
 from memplan._native import _core
@@ -33,6 +36,7 @@ from memplan._worker.children import stragglers
 from memplan._worker.faults import Faults, first_line, is_tracers_bug, own_traceback
 from memplan._worker.peers import Peers
 from memplan._worker.sandbox import open_files
+from memplan._worker.stand_ins import missing_packages
 
 if TYPE_CHECKING:
     from memplan._executor.executor import Executor
@@ -66,6 +70,7 @@ class Session:
         """A rank reaches the other ranks through `channel`."""
         self.folder = folder
         self.job = decode_message(folder.job.read_bytes(), TraceJob)
+        self._channel = channel
         self._peers = Peers(channel if self.job.rank else None)
         self._settings = self.job.settings
         self._gpu = self._settings.gpu
@@ -95,6 +100,8 @@ class Session:
         except MemplanError as error:
             self._fail(error, own_traceback(error) if self.job.quiet or self.job.caller else "")
         except BaseException as error:
+            if isinstance(self.job.program, ScriptProgram) and (variables := missing_packages.remedy_for(error)):
+                self.hand_over(Launch(environment=variables))
             self._fail(self._explain(error), own_traceback(error))
         self.finish()
 
@@ -126,6 +133,8 @@ class Session:
         from memplan._worker.device import cuda_memory, process_groups
         from memplan._worker.device.training import Training
 
+        if isinstance(self.job.program, ScriptProgram):
+            set_environment(self.job.program.environment)
         self.restart()
         self._read_cache()
         cuda_memory.install(self._gpu, self._allocator)
@@ -136,6 +145,7 @@ class Session:
         view = sandbox.enter(self.folder, start)
         self._progress = os.open(self.folder.progress, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         adapters.guard_files(view)
+        missing_packages.install()
         self._faults.watch()
         self._guard_children(view)
         self._collectives = process_groups.install(self._peers)
@@ -186,10 +196,21 @@ class Session:
             )
 
     def _find_measurement(self, call: str) -> tuple[str, str, float] | None:
-        if found := self._measured.get(call):
-            return found.first, found.steady, found.seconds
-        self._unmeasured.append(call)
-        return None
+        found = self._measured.get(call)
+        if not found and call.startswith("aten::"):
+            self._unmeasured.append(call)
+        elif not found and self.job.measures:
+            found = self._measure_now(call)
+        return (found.first, found.steady, found.seconds) if found else None
+
+    def _measure_now(self, call: str) -> Measurement | None:
+        """Nothing else gives a compiled kernel's results, so the trace cannot go on until it is measured."""
+        from memplan._worker.device.extensions import loaded_files
+
+        assert self._channel
+        self._channel.send(MeasureCall(call, None, loaded_files()))
+        answer: CallMeasured | Problem = self._channel.receive(CallMeasured | Problem)
+        return answer.measurement if isinstance(answer, CallMeasured) else None
 
     def _allocator(self) -> str:
         """The variable is read only when it is needed, since scripts often set it themselves."""
@@ -218,6 +239,7 @@ class Session:
 
     def _final_trace(self, notes: list[str]) -> _core.Trace:
         from memplan._native import _tracer
+        from memplan._worker.device import paged_memory
 
         self.training.label_everything()
         trace = _core.Trace.decode(_tracer.snapshot())
@@ -233,12 +255,14 @@ class Session:
             notes.append("No training step was seen, so this covers only what the script did run.")
         if self._collectives.largest_group > 1:
             notes.append("Other ranks are taken to hold the same values, and collectives to take no time.")
-        trace.assumptions = [*notes, *trace.assumptions]
+        libraries = adapters.versions_of(adapters.imported_libraries() - self._left_over)
+        trace.assumptions = [*notes, *trace.assumptions, *paged_memory.assumptions(), *adapters.untested(libraries)]
         update_properties(
             trace,
             allocator=printable(self._allocator()),
             communicators=len(self._collectives.communicators),
-            adapters=adapters.versions_of(adapters.imported_libraries() - self._left_over),
+            adapters=libraries,
+            paged=paged_memory.peak(),
         )
         return trace
 
@@ -257,6 +281,13 @@ class Session:
             # The trace takes its name only once it is whole.
             self.folder.payload.write_bytes(trace.encode())
             self.folder.payload.replace(self.folder.trace)
+        self._exit(0)
+
+    def hand_over(self, launch: Launch) -> NoReturn:
+        """Ends this run with no trace. memplan goes on to trace what `launch` describes."""
+        if launch.words and self.training.backward_passes:
+            self._fail(Unsupported(f"{self.job.subject} trains, and then starts {launch.launcher}: trace each alone"))
+        self.folder.launch.write_bytes(encode_message(launch))
         self._exit(0)
 
     def _fail(self, error: MemplanError, details: str = "") -> NoReturn:

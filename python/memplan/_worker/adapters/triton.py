@@ -3,26 +3,58 @@
 from __future__ import annotations
 
 import types
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from memplan._base.patching import after_import
+from memplan._base.patching import Function, after_import, replace, wrap
 from memplan._native import _tracer
 from memplan._worker.device.cuda_device import own_device
 from memplan._worker.device.kernels import device_tensors, record_kernel
+from memplan._worker.device.triton_writes import written_arguments
+
+TESTED = "3.6"
+
+# Triton overwrites a buffer of this size between timings, to empty the GPU's cache.
+_CACHE_BYTES = 256 << 20
+# The most shared memory that a block may ask for, by compute capability. Every other GPU has 99 KiB.
+_SHARED_KIB = {(7, 0): 96, (7, 5): 64, (8, 0): 163, (8, 7): 163, (9, 0): 227, (10, 0): 227, (10, 3): 227}
 
 _launched: set[str] = set()
+_state = types.SimpleNamespace(is_timing=False)
 
 
 def _launch(kernel: Any, *args: Any, **kwargs: Any) -> None:
-    # Autotuners and heuristics wrap the JITFunction, which wraps the Python function.
-    while not isinstance(kernel, types.FunctionType):
-        kernel = kernel.fn
+    if _state.is_timing:
+        return
     _launched.add(kernel.__name__)
     _tracer.assume_of("These Triton kernels are opaque, so only the tensors passed to them count", kernel.__name__)
-    # Which arguments the kernel writes is not known, so it is taken to write them all.
-    record_kernel(f"triton::{kernel.__name__}", writes=device_tensors(args, kwargs))
+    given = {each.name: each.default for each in kernel.params if each.has_default}
+    given |= dict(zip(kernel.arg_names, args, strict=False)) | kwargs
+    arguments = {name: given[name] for name in kernel.arg_names if name in given}
+    # A descriptor of a tensor has it as its base.
+    tensors = {name: device_tensors(getattr(value, "base", value)) for name, value in arguments.items()}
+    record_kernel(
+        f"triton::{kernel.__name__}",
+        reads=[tensor for each in tensors.values() for tensor in each],
+        writes=[tensor for name in written_arguments(kernel, arguments) for tensor in tensors[name]],
+        is_exact=True,
+    )
+
+
+def _time(run: Callable[[], object], *_: Any, quantiles: Sequence[float] | None = None, **__: Any) -> Any:
+    """Allocates what timing a kernel does. Every configuration takes as long, so an autotuner picks its first."""
+    _tracer.assume("Triton's autotuners time their kernels, as in a first run, which takes 256 MiB for a moment.")
+    _state.is_timing = True
+    try:
+        run()
+        cache = torch.empty(_CACHE_BYTES, dtype=torch.uint8, device="cuda")
+        run()
+        del cache
+    finally:
+        _state.is_timing = False
+    return [1.0] * len(quantiles) if quantiles else 1.0
 
 
 def _target() -> Any:
@@ -32,21 +64,39 @@ def _target() -> Any:
     return GPUTarget("cuda", major * 10 + minor, 32)
 
 
+def _properties(_: int) -> dict[str, int]:
+    gpu = torch.cuda.get_device_properties()
+    return {
+        "multiprocessor_count": gpu.multi_processor_count,
+        "max_shared_mem": _SHARED_KIB.get((gpu.major, gpu.minor), 99) << 10,
+        "max_num_regs": 1 << 16,
+        "warpSize": gpu.warp_size,
+    }
+
+
 def _patch_runtime(runtime: Any) -> None:
-    for launcher in (runtime.JITFunction, runtime.Autotuner, runtime.Heuristics):
-        launcher.run = _launch
+    runtime.JITFunction.run = _launch
+
+    # Made-up timings must not reach a cache, and real ones would hide the first run's memory.
+    @wrap(runtime.Autotuner, "check_disk_cache")
+    def _(_: Function, _tuner: Any, _key: Any, _configs: Any, time_them: Callable[[], None]) -> bool:
+        time_them()
+        return False
+
     # Autotuners ask for the driver when they are defined, and kernels ask it for the architecture.
     driver = types.SimpleNamespace(
         get_current_target=_target,
         get_current_device=_tracer.own_device,
         get_active_torch_device=own_device,
-        get_benchmarker=lambda: None,
+        get_benchmarker=lambda: _time,
+        utils=types.SimpleNamespace(get_device_properties=_properties),
     )
     runtime.driver.set_active(driver)
 
 
 def replace_kernels() -> None:
     after_import("triton.runtime", _patch_runtime)
+    after_import("triton.testing", lambda testing: replace(testing, do_bench=_time, do_bench_cudagraph=_time))
 
 
 def is_used() -> bool:

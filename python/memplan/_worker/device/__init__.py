@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 
 from memplan._formats.gpu_profile import GpuProfile
-from memplan._worker.device import cuda_device, foreign_kernels, meta_kernels, serialization
+from memplan._worker.device import cuda_device, foreign_kernels, meta_kernels, serialization, sparse
 
 
 @functools.cache
 def _patch_torch() -> None:
-    for part in (cuda_device, foreign_kernels, meta_kernels, serialization):
+    for part in (cuda_device, foreign_kernels, meta_kernels, serialization, sparse):
         part.install()
 
 

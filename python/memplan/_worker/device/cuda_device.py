@@ -109,6 +109,7 @@ def _patch_runtime() -> None:
         _cuda_hasPrimaryContext=lambda _: True,
         _cuda_synchronize=_tracer.synchronize,
         _cuda_getCurrentStream=_current_stream,
+        _cuda_getCurrentRawStream=lambda index: _current_stream(index)[0],
         _cuda_getDefaultStream=lambda _: (0, _tracer.own_device(), _CUDA),
         _cuda_setStream=lambda **identity: torch._C._accelerator_setStream(torch.Stream(**identity)),
         _cuda_isCurrentStreamCapturing=lambda: False,

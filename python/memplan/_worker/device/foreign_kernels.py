@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import importlib.machinery
 import os
 import types
@@ -12,7 +13,7 @@ import torch
 
 from memplan._base.patching import Function, wrap
 from memplan._native import _tracer
-from memplan._worker.device.kernels import device_tensors
+from memplan._worker.device import extensions
 
 # c10::cuda::device_count, which every extension that launches kernels on tensors links to.
 _C10_CUDA_SYMBOL = "_ZN3c104cuda12device_countEv"
@@ -29,18 +30,6 @@ def _guard_custom_ops() -> None:
         wrap(torch._C, name)(then_guard)
 
 
-def _refuse_on_device(name: str, function: Function) -> Function:
-    def guarded(*args: Any, **kwargs: Any) -> Any:
-        if device_tensors(args, kwargs):
-            _tracer.refuse(
-                f"{name} is a compiled CUDA kernel with no shape rule: wrap it in torch.library.custom_op, with "
-                "register_fake, or use the library's plain PyTorch path"
-            )
-        return function(*args, **kwargs)
-
-    return guarded
-
-
 def _guard_extensions() -> None:
     @wrap(importlib.machinery.ExtensionFileLoader, "exec_module")
     def _(original: Function, loader: importlib.machinery.ExtensionFileLoader, module: types.ModuleType) -> None:
@@ -49,18 +38,39 @@ def _guard_extensions() -> None:
             return
         _tracer.guard_new_custom_ops()
         if hasattr(ctypes.CDLL(loader.path, mode=os.RTLD_NOLOAD | os.RTLD_LAZY), _C10_CUDA_SYMBOL):
-            for name, value in list(vars(module).items()):
-                if isinstance(value, types.BuiltinFunctionType):
-                    setattr(module, name, _refuse_on_device(f"{module.__name__}.{name}", value))
+            extensions.guard(module, loader.path)
+
+
+def _let_triton_ops_through() -> None:
+    """The body of such an op has only torch's ops and Triton's kernels."""
+
+    @wrap(torch.library, "triton_op")
+    def _(define: Function, name: str, *args: Any, **kwargs: Any) -> Any:
+        _tracer.let_through(name)
+        return define(name, *args, **kwargs)
+
+
+def _note_eager() -> None:
+    _tracer.assume("torch.compile is ignored: this is the eager figure, and a compiled run may take less or more.")
+    torch.compiler.set_stance("force_eager")
 
 
 def _run_compiled_code_eagerly() -> None:
     @wrap(torch, "compile")
-    def _(compile_model: Function, *args: Any, **kwargs: Any) -> Any:
-        _tracer.assume("torch.compile is ignored: this is the eager figure, and a compiled run may take less or more.")
-        torch.compiler.set_stance("force_eager")
-        kept = {name: kwargs[name] for name in ("model", "disable") if name in kwargs}
-        return compile_model(*args, backend="eager", **kept)
+    def _(compile_model: Function, model: Any = None, **options: Any) -> Any:
+        if model is None:
+            return functools.partial(torch.compile, **options)
+        if isinstance(model, torch.nn.Module):
+            _note_eager()
+            return compile_model(model, backend="eager", disable=options.get("disable", False))
+
+        # Libraries compile functions as they are imported, and a program may never call those.
+        @functools.wraps(model)
+        def eagerly(*args: Any, **kwargs: Any) -> Any:
+            _note_eager()
+            return model(*args, **kwargs)
+
+        return model if options.get("disable") else eagerly
 
     # TorchScript would compile fused kernels for the real GPU.
     torch._C._jit_set_texpr_fuser_enabled(False)
@@ -69,4 +79,5 @@ def _run_compiled_code_eagerly() -> None:
 def install() -> None:
     _guard_custom_ops()
     _guard_extensions()
+    _let_triton_ops_through()
     _run_compiled_code_eagerly()

@@ -6,11 +6,15 @@ The C++ kernels are the very shape code that CUDA kernels run, so their strides 
 from __future__ import annotations
 
 import functools
+from typing import Any
 
 import torch
 import torch._meta_registrations
 
+from memplan._base.patching import Function
 from memplan._native import _tracer
+
+_PRODUCTS = ("mm", "bmm", "addmm", "baddbmm")
 
 _kept = torch.library.Library("aten", "IMPL")
 
@@ -23,6 +27,13 @@ def _has_native_shapes(name: str, has_cuda_kernel: bool) -> bool:
     return has("CompositeExplicitAutograd") and (not has_cuda_kernel or name.startswith("aten::_foreach_"))
 
 
+def _product_shape(plain: Function, *args: Any, out: torch.Tensor | None = None, **scales: Any) -> torch.Tensor:
+    """For a matrix product whose last argument is its result's dtype. Torch has wrong meta kernels for some of them."""
+    *operands, dtype = args
+    result = plain(*(each.to(operands[-1].dtype) for each in operands), **scales)
+    return result.to(dtype) if out is None else out.resize_(result.shape)  # type: ignore[no-any-return]
+
+
 def install() -> None:
     library = torch._meta_registrations._meta_lib_dont_use_me_use_register_meta
     names = [key.split("/")[1] for key in library._op_impls]
@@ -30,6 +41,11 @@ def install() -> None:
     cuda_ops = set(_tracer.cuda_op_names())
     for name in names:
         packet, _, overload = name.partition(".")
+        if packet in _PRODUCTS and overload.startswith("dtype"):
+            continue
         if hasattr(torch.ops.aten, packet) and not _has_native_shapes(f"aten::{name}", f"aten::{name}" in cuda_ops):
             op = getattr(getattr(torch.ops.aten, packet), overload or "default")
             _kept.impl(op, op.py_kernels[torch._C.DispatchKey.Meta], "Meta")
+    for packet in _PRODUCTS:
+        for overload in ("dtype", "dtype_out"):
+            _kept.impl(f"{packet}.{overload}", functools.partial(_product_shape, getattr(torch, packet)), "Meta")

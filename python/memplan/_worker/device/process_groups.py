@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import HashStore, Store
 from torch.distributed import distributed_c10d
 
+from memplan._base.commands import rank_variables
 from memplan._base.patching import Function, after_import, replace, wrap
 from memplan._formats.job import Rank
 from memplan._worker.device.collectives import Collectives
@@ -25,22 +26,7 @@ def become_rank(place: Rank) -> None:
     """Sets the device and the variables that torchrun would give this rank."""
     rank, world_size, local_size = place.number, place.world_size, min(place.node_size, place.world_size)
     choose_device(rank % local_size, local_size)
-    variables = {
-        "RANK": rank,
-        "WORLD_SIZE": world_size,
-        "LOCAL_RANK": rank % local_size,
-        "LOCAL_WORLD_SIZE": local_size,
-        "GROUP_RANK": rank // local_size,
-        "GROUP_WORLD_SIZE": -(-world_size // local_size),
-        "ROLE_RANK": rank,
-        "ROLE_WORLD_SIZE": world_size,
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": 29500,
-        "TORCHELASTIC_RUN_ID": "none",
-        "TORCHELASTIC_RESTART_COUNT": 0,
-        "TORCHELASTIC_MAX_RESTARTS": 0,
-    }
-    os.environ.update({name: str(value) for name, value in variables.items()})
+    os.environ.update(rank_variables(rank, world_size, local_size))
 
 
 def _rendezvous(url: str, rank: int = -1, world_size: int = -1, **_: Any) -> Iterator[tuple[Store, int, int]]:

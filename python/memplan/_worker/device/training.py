@@ -17,6 +17,22 @@ from memplan._native import _tracer
 from memplan._torch.patches import intercept_backward, intercept_every_call, intercept_new_optimizers
 from memplan._worker.device.tensors import label, on_modules_moved
 
+# Inside `as_one_update`: the optimizers that have stepped so far.
+_stepped_together: list[set[Optimizer]] = []
+
+
+def as_one_update(update: Function, *args: Any, **kwargs: Any) -> Any:
+    """For a library that steps an optimizer several times in each update, on a part of the weights each time."""
+    _stepped_together.append(set())
+    try:
+        return update(*args, **kwargs)
+    finally:
+        _stepped_together.pop()
+
+
+def _has_just_stepped(optimizer: Optimizer) -> bool:
+    return any(optimizer in each for each in _stepped_together)
+
 
 class Training:
     """A step ends at an optimizer's update or, in a script with no optimizer, after a backward pass."""
@@ -148,7 +164,8 @@ class Training:
     def _before_update(self, optimizer: Optimizer, *_: Any) -> None:
         # An optimizer's step may call its base class's, which has the hooks too.
         if optimizer not in self._updating:
-            if self.limit is not None and self._updates.get(optimizer, 0) >= self.limit:
+            is_past_limit = self.limit is not None and self._updates.get(optimizer, 0) >= self.limit
+            if is_past_limit and not _has_just_stepped(optimizer):
                 self._stop()
             for group in optimizer.param_groups:
                 for parameter in group["params"]:
@@ -161,7 +178,9 @@ class Training:
         if optimizer in self._updating:
             return
         _tracer.end_update()
-        updates = self._updates[optimizer] = self._updates.get(optimizer, 0) + 1
+        updates = self._updates[optimizer] = self._updates.get(optimizer, 0) + (not _has_just_stepped(optimizer))
+        for each in _stepped_together:
+            each.add(optimizer)
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         label("parameters", ((parameter, "") for parameter in parameters))
         label("gradients", ((parameter.grad, "") for parameter in parameters if parameter.grad is not None))

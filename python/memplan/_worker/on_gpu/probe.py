@@ -41,9 +41,12 @@ def _has_modelled_results(call: str, footprint: str, gpu: GpuProfile) -> bool:
 
 def _measure(device: str, request: MeasureCall) -> CallMeasured | Problem:
     from memplan._native import _tracer
+    from memplan._worker.device import extensions
 
     on_gpu = device != "cpu"
     try:
+        for file, module in request.files.items():
+            extensions.load(file, module)
         call, gpu = request.call, request.compare_on
         measured = Measurement(*_tracer.measure(call, device, torch.cuda.get_device_capability()[0] if on_gpu else 0))
         return CallMeasured(

@@ -10,12 +10,14 @@ import traceback
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
-from memplan._base.errors import MemplanError
+from memplan._base.commands import Launch
+from memplan._base.errors import MemplanError, Unsupported
 from memplan._base.processes import Channel, decode_message, encode_message
-from memplan._base.scripts import run_as_main
+from memplan._base.scripts import run_as_main, set_environment
 from memplan._executor.startup import start_cuda
 from memplan._formats.job import RunFailed, Samples, VerificationJob
 from memplan._formats.job_folder import JobFolder
+from memplan._torch.launchers import intercept_launches
 from memplan._worker import adapters, children, sandbox
 
 if TYPE_CHECKING:
@@ -47,13 +49,19 @@ def _prepare(folder: JobFolder, job: VerificationJob) -> Sampler:
     return Sampler(job, functools.partial(_finish, folder))
 
 
+def _refuse_launch(launch: Launch) -> NoReturn:
+    raise Unsupported(f"verify does not follow {launch.launcher}: give it the script that this starts, on one GPU")
+
+
 def main(_: Channel, path: str) -> None:
     folder = JobFolder(Path(path))
     job = decode_message(folder.job.read_bytes(), VerificationJob)
+    set_environment(job.program.environment)
     try:
         sampler = _prepare(folder, job)
         try:
-            run_as_main(job.argv)
+            intercept_launches(_refuse_launch)
+            run_as_main(job.program.argv)
         except SystemExit as request:
             if request.code not in (None, 0):
                 raise

@@ -17,6 +17,7 @@ _MODULES = {
     job.ConfigProgram: "config_training",
     job.ParallelSurveyProgram: "parallel_survey",
     job.LayoutProgram: "layout_rank",
+    job.DeepSpeedProgram: "deepspeed_rank",
 }
 
 

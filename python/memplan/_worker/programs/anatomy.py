@@ -92,6 +92,7 @@ def dissect(
         tied=_weights(embedded & rest).total,
         head=head_facts,
         trained_elements=sum(p.numel() for p in trained),
+        has_integer_weights=any(not each.is_floating_point() for each in model.parameters()),
         trained_bytes=sum(p.nbytes for p in trained),
     )
     return anatomy, facts

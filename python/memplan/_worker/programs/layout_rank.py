@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import copy
+from collections.abc import Callable
+
 import torch
 from msgspec.structs import replace
 
 from memplan._formats.job import LayoutProgram
-from memplan._sharding.sharded_model import ShardedModel
+from memplan._native import _tracer
+from memplan._sharding.sharded_model import ShardedModel, local
 from memplan._worker.programs.config_training import build_optimizer
 from memplan._worker.programs.unsplit import load
 from memplan._worker.session import Session
@@ -25,6 +29,34 @@ def _skipped_buffers(program: LayoutProgram, skipped_micro_batches: int) -> list
     ]
 
 
+def _copy_scales(model: torch.nn.Module) -> None:
+    """bitsandbytes keeps the scales of its weights beside the parameters, and whole on every rank."""
+    for layer in model.modules():
+        if getattr(layer, "quant_state", None) is not None:
+            vars(layer)["quant_state"] = copy.deepcopy(layer.quant_state)
+        elif (scales := getattr(getattr(layer, "weight", None), "SCB", None)) is not None:
+            vars(layer.weight)["SCB"] = scales.clone()
+
+
+def _stepper(name: str, sharded: ShardedModel) -> Callable[[], object]:
+    if not name.endswith("8bit"):
+        return build_optimizer(name, sharded.parameter_groups()).step
+    _tracer.assume("The 8-bit optimizer is given each rank's own shards, since it cannot take a DTensor.")
+    with torch.no_grad():
+        shards = {each: local(each).detach() for each in sharded.model.parameters() if each.requires_grad}
+    optimizer = build_optimizer(name, list(shards.values()))
+
+    @torch.no_grad()
+    def step() -> None:
+        # An update on the host takes no GPU memory.
+        for parameter, shard in shards.items():
+            shard.grad = local(parameter.grad) if parameter.grad is not None and shard.is_cuda else None
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
 def run(session: Session, program: LayoutProgram) -> None:
     trainable, layout = load(session, program.model), program.layout
     # The 1F1B schedule and accumulation both repeat themselves, so a few rounds of each show the peak.
@@ -34,12 +66,13 @@ def run(session: Session, program: LayoutProgram) -> None:
     sharded = ShardedModel(shortened, program.anatomy, trainable.model, trainable.loss, "cuda")
     # A real rank never holds the whole model, so the trace starts again with copies of this rank's shards.
     session.restart()
-    sharded._convert(lambda tensor, device: tensor.to(device, copy=True))
+    sharded._convert(lambda tensor, device: torch.Tensor.to(tensor, device, copy=True))
+    _copy_scales(trainable.model)
     buffers = _skipped_buffers(program, layout.micro_batches - shortened.micro_batches)
-    optimizer = build_optimizer(program.model.optimizer, sharded.parameter_groups())
+    step = _stepper(program.model.optimizer, sharded)
     whole = trainable.batch(layout.rows)
     # The optimizer makes its state in the first step, so it takes a second one to show the peak.
     for _ in range(max(2, session.job.settings.steps or 0)):
         sharded.step(*(tensor[: sharded.rows] for tensor in whole))
-        optimizer.step()
+        step()
     buffers.clear()

@@ -1,0 +1,46 @@
+"""Learns which of its arguments a Triton kernel writes to, by the analysis of its IR that torch.compile uses."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+
+from memplan._torch.internals import unobserved
+from memplan._worker.device.kernels import device_tensors
+
+_found: dict[Hashable, list[str]] = {}
+
+
+def _analyse(kernel: Any, arguments: dict[str, Any]) -> list[str]:
+    from torch._higher_order_ops import triton_kernel_wrap
+
+    # It logs each kernel that it cannot analyse. Such a kernel is then taken to write every tensor.
+    triton_kernel_wrap.log.setLevel(logging.ERROR)
+    with unobserved(), torch.device("cpu"):
+        blanks = {
+            name: torch.empty(2, dtype=value.dtype) if isinstance(value, torch.Tensor) else value
+            for name, value in arguments.items()
+        }
+        written = triton_kernel_wrap.identify_mutated_tensors(kernel, blanks, {})
+    # The analysis does not look inside descriptors and tuples.
+    nested = [
+        name
+        for name, value in arguments.items()
+        if not isinstance(value, torch.Tensor) and device_tensors(getattr(value, "base", value))
+    ]
+    return [*(name for name in written if name in arguments), *nested]
+
+
+def written_arguments(kernel: Any, arguments: dict[str, Any]) -> list[str]:
+    """Constants decide which branches a kernel has, so it is analysed once for each set of them."""
+    constants = {each.name for each in kernel.params if each.is_constexpr}
+    kinds = [
+        repr(value) if name in constants else getattr(value, "dtype", type(value)) for name, value in arguments.items()
+    ]
+    key = (kernel.fn, *kinds)
+    if key not in _found:
+        _found[key] = _analyse(kernel, arguments)
+    return _found[key]
