@@ -34,6 +34,14 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(autouse=True, scope="session")
+def one_thread_for_each_worker():
+    """OpenMP's threads spin while they wait, so small ops take many times as long when workers share the cores."""
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        torch.set_num_threads(1)
+        os.environ["OMP_NUM_THREADS"] = "1"
+
+
+@pytest.fixture(autouse=True, scope="session")
 def settled_math_kernels():
     """If several threads make the first call of one of these, MKL 2024 may give one of them a less exact kernel."""
     for dtype in (torch.float32, torch.float64):

@@ -49,7 +49,7 @@ def test_triton_is_named_once_a_kernel_is_launched(trace):
             tl.store(pointer + tl.arange(0, 64), 1)
         fill[(1,)](torch.empty(64, device="cuda"))
     """).report
-    assert (list(report["adapters"]), report["ops"]["estimated"]) == (["triton"], 1)
+    assert (list(report["adapters"]), report["ops"]["estimated"]) == (["triton"], 0)
 
 
 @pytest.mark.libraries

@@ -3,6 +3,7 @@
 import importlib.util
 import subprocess
 import sysconfig
+from pathlib import Path
 
 import pytest
 from memplan import Plan
@@ -35,7 +36,7 @@ def test_custom_op_uses_its_shape_rule(trace):
         (CUSTOM_OP + '    double(torch.empty(4, device="cuda"))', "register_fake"),
         ('import ctypes\nx = torch.empty(4, device="cuda")\nctypes.memset(x.data_ptr(), 0, 4)', "custom_op"),
         ('torch.empty(4, device="cuda:1")', "use cuda:0"),
-        ("nn.Embedding(9, 9, sparse=True).cuda()(torch.tensor([1]).cuda()).sum().backward()", "sparse=False"),
+        ("torch.ones(4, 4).to_sparse().cuda() @ torch.ones(4, 4).cuda()", "use dense ones"),
         ("torch.cuda.CUDAGraph()", "eagerly"),
         ('torch.distributed.init_process_group("nccl")', "--world-size"),
     ],
@@ -55,6 +56,61 @@ def test_triton_kernels_are_opaque(trace):
         fill[(1,)](torch.empty(128, device="cuda"))
     """)
     assert outcome.assumes("Triton kernels are opaque") and outcome.assumes("fill")
+    assert outcome.report["peak_requested"] == (256 << 20) + 512
+
+
+@pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="this torch brings no Triton")
+def test_a_triton_kernel_writes_only_what_it_stores_to(trace):
+    trace("""
+        import triton, triton.language as tl
+        @triton.jit
+        def put(pointer, values):
+            tl.store(pointer + tl.arange(0, 4), values)
+        @triton.jit
+        def move(source, target, counter, count, COUNTS: tl.constexpr):
+            put(target, tl.load(source + tl.arange(0, 4)))
+            if COUNTS:
+                tl.atomic_add(counter, count)
+        @torch.library.triton_op("demo::move", mutates_args=("target", "counter"))
+        def launch(source: torch.Tensor, target: torch.Tensor, counter: torch.Tensor, count: int) -> None:
+            torch.library.wrap_triton(move)[(1,)](source, target, counter, count, count > 0)
+        for count, expected in ((0, [7, 0, 7]), (3, [7, 0, 0])):
+            tensors = [torch.full((4,), 7, device="cuda") for _ in range(3)]
+            launch(*tensors, count)
+            assert [each[0].item() for each in tensors] == expected
+    """)
+
+
+def test_a_product_takes_the_dtype_that_it_is_asked_for(trace):
+    trace("""
+        half, total = torch.empty(3, 8, 8, device="cuda", dtype=torch.bfloat16), torch.empty(3, 8, 8, device="cuda")
+        for product, operands in (
+            (torch.mm, (half[0], half[0])), (torch.addmm, (total[0], half[0], half[0])),
+            (torch.bmm, (half, half)), (torch.baddbmm, (total, half, half)),
+        ):
+            result = product(*operands, out_dtype=torch.float32)
+            assert (result.dtype, result.shape) == (torch.float32, operands[-1].shape)
+            before = requested()
+            assert product(*operands, out_dtype=torch.float32, out=result) is result and requested() == before
+    """)
+
+
+@pytest.mark.parametrize("optimizer", ["SGD(table.parameters(), momentum=0.9)", "SparseAdam(table.parameters())"])
+def test_a_sparse_gradient_has_only_the_rows_that_were_used(trace, optimizer):
+    report = trace(f"""
+        table, bags = nn.Embedding(MIB, 64, sparse=True).cuda(), nn.EmbeddingBag(MIB, 64, sparse=True).cuda()
+        bags.weight = table.weight
+        optimizer = torch.optim.{optimizer}
+        for _ in range(2):
+            rows = torch.randint(MIB, (64, 16)).cuda()
+            for layer in (table, bags):
+                layer(rows).sum().backward()
+            assert table.weight.grad.is_sparse and table.weight.grad._nnz() == 2048
+            optimizer.step()
+            optimizer.zero_grad()
+    """).report
+    tables = 3 if "Adam" in optimizer else 1
+    assert report["steps"] == 2 and 0 < report["peak_requested"] - tables * (256 << 20) < 16 << 20
 
 
 @pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="this torch brings no Triton")
@@ -116,4 +172,53 @@ def test_a_compiled_cuda_extension_is_refused(trace, tmp_path):
     outcome = trace(
         'sys.path.append(".")\nimport demo_kernels\ndemo_kernels.launch(torch.empty(4, device="cuda"))', status=2
     )
-    assert "demo_kernels.launch is a compiled CUDA kernel" in outcome.stderr
+    assert "demo_kernels.launch is a compiled CUDA kernel" in outcome.stderr and "memplan calibrate" in outcome.stderr
+
+
+EXTENSION = """
+    #include <torch/csrc/utils/pybind.h>
+    #include <torch/library.h>
+    #include <ATen/ops/empty.h>
+    namespace c10::cuda { int device_count() { return 0; } }
+    at::Tensor twice(const at::Tensor& x) {
+      const at::Tensor scratch = at::empty({8 * x.numel()}, x.options());
+      return at::empty({2 * x.numel()}, x.options());
+    }
+    TORCH_LIBRARY(demo, m) { m.def("twice(Tensor x) -> Tensor"); m.impl("twice", c10::DispatchKey::CUDA, twice); }
+    PYBIND11_MODULE(demo_kernels, m) {
+      m.def("launch", [](const at::Tensor& x, int copies, double) { return std::tuple(twice(x), x, copies + 1); });
+    }
+"""
+
+
+@pytest.mark.gpu
+def test_a_compiled_extension_is_measured_and_then_traced(memplan_cli, write_script):
+    from torch.utils import cpp_extension
+
+    Path("demo_kernels.cpp").write_text(EXTENSION)
+    includes = [f"-I{each}" for each in (*cpp_extension.include_paths(), sysconfig.get_path("include"))]
+    libraries = [f"-L{cpp_extension.TORCH_LIB_PATH}", "-lc10", "-ltorch_cpu", "-ltorch_python"]
+    command = [
+        "c++",
+        "-std=c++20",
+        "-shared",
+        "-fPIC",
+        *includes,
+        "demo_kernels.cpp",
+        *libraries,
+        "-o",
+        "demo_kernels.so",
+    ]
+    subprocess.run(command, check=True)
+    script = write_script("""
+        sys.path.append(os.getcwd())
+        import demo_kernels
+        x = torch.empty(MIB, device="cuda")
+        for rate in (0.1, 0.2):
+            made, same, count = demo_kernels.launch(x, 2, rate)
+            assert (made.shape, same is x, count) == ((2 * MIB,), True, 3)
+        assert torch.ops.demo.twice(made).shape == (4 * MIB,)
+    """)
+    assert "memplan calibrate" in memplan_cli("trace", script, status=2).stderr
+    memplan_cli("calibrate", script, json_report=False)
+    assert memplan_cli("trace", script).report["peak_requested"] == (1 + 2 + 16 + 4) * 4 << 20

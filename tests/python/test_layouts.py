@@ -223,7 +223,7 @@ def test_exported_settings_read_back(parallel):
     ][0]
     assert load_config_from_file("accelerate.yaml").parallelism_config["parallelism_config_dp_shard_size"] == 8
     outcome = parallel("--deepspeed", "ds.json")
-    assert outcome.assumes("stage 3 is modelled")
+    assert outcome.assumes("DeepSpeed's own engine, with ZeRO stage 3")
     assert all(outcome.report["layouts"][0][key] == best[key] for key in ("shard", "micro_batch", "accumulation"))
 
 
@@ -236,8 +236,8 @@ def test_deepspeed_s_numbers_are_elements_and_auto_is_shown():
     assert {
         "reduce_bucket_size": 4096**2,
         "allgather_bucket_size": 2 * 10**8,
-        "sub_group_size": 5 * 10**8,
-    }.items() <= settings.buckets(4096).items()
+        "sub_group_size": "5e8",
+    }.items() <= settings.resolved(4096, "bfloat16", 2, 4)["zero_optimization"].items()
     assert settings.batches(8, 64) == (2, 4)
     assert "16,777,216" in settings.notes[0]
 

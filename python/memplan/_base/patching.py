@@ -18,7 +18,7 @@ Function = Callable[..., Any]
 Undo = Callable[[], None]
 
 # For each watched module whose code is running now: the actions that wait for it to finish.
-_being_imported: dict[str, list[Callable[[Any], None]]] = {}
+_being_imported: dict[str, list[Callable[[Any], object]]] = {}
 
 
 class Chain:
@@ -105,7 +105,7 @@ def rebind(original: object, replacement: object) -> None:
 
 
 class _ImportWatch(importlib.abc.MetaPathFinder):
-    def __init__(self, name: str, action: Callable[[Any], None], acts_first: bool) -> None:
+    def __init__(self, name: str, action: Callable[[Any], object], acts_first: bool) -> None:
         self._name, self._action, self._acts_first = name, action, acts_first
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
@@ -133,7 +133,7 @@ class _ImportWatch(importlib.abc.MetaPathFinder):
             waiting.pop(0)(module)
 
 
-def _watch_import(name: str, action: Callable[[Any], None], acts_first: bool) -> None:
+def _watch_import(name: str, action: Callable[[Any], object], acts_first: bool) -> None:
     if name in _being_imported and not acts_first:
         _being_imported[name].append(action)
     elif name in sys.modules:
@@ -142,11 +142,11 @@ def _watch_import(name: str, action: Callable[[Any], None], acts_first: bool) ->
         sys.meta_path.insert(0, _ImportWatch(name, action, acts_first))
 
 
-def after_import(name: str, action: Callable[[Any], None]) -> None:
+def after_import(name: str, action: Callable[[Any], object]) -> None:
     """Calls `action(module)` once that module's code has run, or now if it has. It does not import the module."""
     _watch_import(name, action, acts_first=False)
 
 
-def before_import(name: str, action: Callable[[Any], None]) -> None:
+def before_import(name: str, action: Callable[[Any], object]) -> None:
     """Calls `action(module)` just before that module's code runs, or now if it has run already."""
     _watch_import(name, action, acts_first=True)

@@ -12,7 +12,7 @@ import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
-from memplan._base.commands import LOCAL_RANK, Launch, rank_variables
+from memplan._base.commands import LAUNCHERS, LOCAL_RANK, Launch, rank_variables
 from memplan._base.errors import Unsupported
 from memplan._base.patching import Function, after_import, wrap
 from memplan._base.sources import PACKAGE_FOLDER, is_installed
@@ -62,7 +62,10 @@ class _Launchers:
             if not isinstance(entrypoint, str):
                 raise Unsupported("elastic_launch of a function is not modelled: start a script with torchrun")
             # An elastic job has to fit on its fewest nodes, where each rank's shards are largest.
-            self._start_ranks("torchrun", [entrypoint, *args], config.min_nodes, config.nproc_per_node)
+            name = os.path.basename(sys.argv[0])
+            self._start_ranks(
+                name if name in LAUNCHERS else "torchrun", [entrypoint, *args], config.min_nodes, config.nproc_per_node
+            )
 
     def deepspeed(self, runner: Any) -> None:
         given: list[Any] = []

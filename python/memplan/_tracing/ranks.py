@@ -116,9 +116,9 @@ class _Switchboard:
         if self._running and all(rank.awaits for rank in self._running.values()):
             self._answer(next(iter(self._running.values())))
 
-    def run(self, ranks: Sequence[int], leads: bool) -> None:
-        for rank in ranks:
-            self._want(rank, leads)
+    def run(self, ranks: Sequence[int], leads: bool, beside: Sequence[int] = ()) -> None:
+        for rank in [*ranks, *beside]:
+            self._want(rank, leads and rank in ranks)
         told = time.monotonic()
         self._advance()
         while self._running:
@@ -185,13 +185,15 @@ def trace_ranks(
             return _Rank(job, folder, stack.enter_context(worker), leads)
 
         board = _Switchboard(start, tell, first, keep_files)
-        board.run(chosen or [0], leads=not chosen)
+        # A launcher has taken its time already, so the last rank does not wait to see whether it is needed.
+        last = [world.size - 1] * bool(program.notes and not chosen)
+        board.run(chosen or [0], leads=not chosen, beside=last)
         if is_inferred and not board.traced[first].findings.has_peers:
             raise Unsupported(
                 f"the script spawns {world.size} processes that form no process group, so they may share one GPU, "
                 f"which is not modelled: if each has its own, add --world-size {world.size}"
             )
-        if not chosen and len(board.traced) < world.size:
+        if not chosen and len(board.traced) < world.size and board.traced.keys() != {0, world.size - 1}:
             # One more rank stands for the rest. Rank 0 often does extra work, and the last may get the smallest shard.
             spare = next(rank for rank in range(world.size) if rank not in board.traced)
             board.run([spare if len(board.traced) > 1 else world.size - 1], leads=False)

@@ -98,7 +98,7 @@ def largest_for_command(command: Sequence[str], tracer: CommandTracer, what: str
             report = tracer.report(
                 ScriptProgram.parse([word.replace(PLACE_OF_SIZE, str(count * multiple)) for word in command])
             )
-            if not report.steps:
+            if not report._data.steps:
                 raise ScriptFailed("the script takes no training step")
         except ScriptFailed as error:
             # The data or the model's positions may run out before the memory does.

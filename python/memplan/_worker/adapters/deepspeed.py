@@ -80,7 +80,14 @@ def _watch_engine(module: Any) -> None:
                 label(category, [(each, f"DeepSpeed's {name}") for each in tensors if isinstance(each, torch.Tensor)])
 
 
+def _broadcast_floats_as_floats(utilities: Any) -> None:
+    """DeepSpeed broadcasts weights as bytes, and a trace really carries integers from rank to rank."""
+    if hasattr(utilities, "view_as_uint8"):
+        wrap(utilities, "view_as_uint8")(lambda view, tensor: tensor if tensor.is_floating_point() else view(tensor))
+
+
 def replace_kernels() -> None:
+    after_import("deepspeed.runtime.utils", _broadcast_floats_as_floats)
     after_import("deepspeed.ops.op_builder.builder", lambda module: wrap(module.OpBuilder, "load")(_load))
     after_import("deepspeed.runtime.engine", _watch_engine)
     after_import(

@@ -17,8 +17,8 @@ TESTED = "2.8"
 _COMPILED = "flash_attn_2_cuda"
 
 
-def _forward(q: Tensor, k: Tensor, v: Tensor, options: tuple[Any, ...], **packing: int) -> list[Tensor]:
-    dropout, causal, left, right, returns_map = options
+def _forward(arguments: tuple[Any, ...], options: tuple[Any, ...], **packing: Any) -> list[Tensor]:
+    q, k, v, dropout, causal, left, right, returns_map = *arguments[:3], *options
     call = Attention(causal=causal, windowed=max(left, right) >= 0, dropout=dropout > 0, **packing)
     out, sums, random_state = flash_kernels.forward(call, q, k, v)
     batch, *lengths = call.sizes(q, k)
@@ -26,7 +26,7 @@ def _forward(q: Tensor, k: Tensor, v: Tensor, options: tuple[Any, ...], **packin
     return [out, sums, q.new_empty(shape), random_state]
 
 
-def _backward(arguments: tuple[Any, ...], causal: bool, deterministic: bool, **packing: int) -> list[Tensor]:
+def _backward(arguments: tuple[Any, ...], causal: bool, deterministic: bool, **packing: Any) -> list[Tensor]:
     gradient, q, k, v, out, sums, *results = arguments[:9]
     call = Attention(causal=causal, deterministic=deterministic, **packing)
     flash_kernels.backward(call, [q, k, v, out, sums, gradient], results)
@@ -49,8 +49,8 @@ def replace_kernels() -> None:
     compiled = sys.modules[_COMPILED] = types.ModuleType(_COMPILED)
     # The arguments are positional, in the order of the C++ functions.
     vars(compiled).update(
-        fwd=lambda *a: _forward(*a[:3], (a[5], a[7], a[8], a[9], a[11])),
-        varlen_fwd=lambda *a: _forward(*a[:3], (a[12], a[15], a[16], a[17], a[19]), **_packing(a[4], a[10], a[11])),
+        fwd=lambda *a: _forward(a, (a[5], a[7], a[8], a[9], a[11])),
+        varlen_fwd=lambda *a: _forward(a, (a[12], a[15], a[16], a[17], a[19]), **_packing(a[4], a[10], a[11])),
         bwd=lambda *a: _backward(a, a[12], a[16]),
         varlen_bwd=lambda *a: _backward(a, a[17], a[21], **_packing(a[9], a[12], a[13])),
         __getattr__=_missing,

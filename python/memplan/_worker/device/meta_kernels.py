@@ -31,7 +31,7 @@ def _product_shape(plain: Function, *args: Any, out: torch.Tensor | None = None,
     """For a matrix product whose last argument is its result's dtype. Torch has wrong meta kernels for some of them."""
     *operands, dtype = args
     result = plain(*(each.to(operands[-1].dtype) for each in operands), **scales)
-    return result.to(dtype) if out is None else out.resize_(result.shape)  # type: ignore[no-any-return]
+    return result.to(dtype) if out is None else out.resize_(result.shape)
 
 
 def install() -> None:

@@ -51,8 +51,8 @@ def _coalesce(sparse: Tensor) -> Tensor:
 def _add(left: Tensor, right: Tensor, *, alpha: Any = 1, out: Tensor) -> Tensor:
     if left.is_sparse:
         # Two sparse tensors are added by listing the entries of both.
-        values = [left._values(), right._values() if alpha == 1 else right._values() * alpha]
-        return _assign(out, torch.cat([left._indices(), right._indices()], 1), torch.cat(values), left)
+        both = [left._values(), right._values() if alpha == 1 else right._values() * alpha]
+        return _assign(out, torch.cat([left._indices(), right._indices()], 1), torch.cat(both), left)
     if out is not left:
         out.resize_as_(left).copy_(left)
     values = right._values().contiguous()
@@ -80,6 +80,13 @@ def _multiply(left: Tensor, right: Tensor, *, out: Tensor) -> Tensor:
     return _assign(out, sparse._indices().clone(), sparse._values() * factor, sparse)
 
 
+def _bag_backward(dense_kernel: Any, keys: Any, *operands: Any) -> Any:
+    """This op has one kernel for both kinds of gradient, and its rule is for the dense kind."""
+    if not operands[9]:
+        return dense_kernel.call_boxed(keys, *operands)
+    return torch.ops.aten._embedding_bag_sparse_backward(*operands[:5], *operands[6:9], *operands[10:])
+
+
 def _refuse(name: str, *_: Any, **__: Any) -> None:
     _tracer.refuse(f"{name} of sparse CUDA tensors is not modelled: use dense ones, and sparse=False in embeddings")
 
@@ -94,6 +101,10 @@ def install() -> None:
         if name.startswith("aten::")
     }
     with warnings.catch_warnings(action="ignore"):
+        dense_kernel = torch.library.get_kernel("aten::_embedding_bag_backward", "CUDA")
+        _library.impl(
+            "_embedding_bag_backward", functools.partial(_bag_backward, dense_kernel), "CUDA", with_keyset=True
+        )
         for name in sorted(names):
             if name not in _SHARED:
                 _library.impl(name, modelled.get(name) or functools.partial(_refuse, f"aten::{name}"), "SparseCUDA")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ import torch
 from memplan._torch.internals import unobserved
 from memplan._worker.device.kernels import device_tensors
 
-_found: dict[Hashable, list[str]] = {}
+_found: dict[tuple[Any, ...], list[str]] = {}
 
 
 def _analyse(kernel: Any, arguments: dict[str, Any]) -> list[str]:

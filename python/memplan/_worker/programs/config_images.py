@@ -20,7 +20,8 @@ class Images:
         self._model = model.get_base_model() if hasattr(model, "get_base_model") else model
         self._count, self._takes = count, inspect.signature(self._model.forward).parameters
         config, kind = self._model.config, type(self._model).__name__
-        self._vision, self._token = getattr(config, "vision_config", None), getattr(config, "image_token_id", None)
+        self._vision: Any = getattr(config, "vision_config", None)
+        self._token: Any = getattr(config, "image_token_id", None)
         if self._vision is None or self._token is None or not hasattr(self._model, "get_image_features"):
             raise BadInput(f"{kind} takes no images among its tokens: leave out --images")
         try:
@@ -31,8 +32,8 @@ class Images:
             raise Unsupported(
                 f"{kind} needs its own processor for images ({error}): write a training script, and use `memplan trace`"
             ) from None
-        if self._places >= length:
-            raise BadInput(f"a row's images take {self._places} tokens, so --seq must be more than that")
+        if self._places + count >= length:
+            raise BadInput(f"a row's images take {self._places} tokens, so --seq must be longer")
         _tracer.assume(f"Images of {self._side} x {self._side} pixels take {self._places} of each row's tokens.")
 
     @property
@@ -47,7 +48,8 @@ class Images:
             more = {"image_grid_thw": torch.tensor([[1, _PATCHES, _PATCHES]] * images).cuda()}
         else:
             shape = [*([rows, count] if "pixel_attention_mask" in self._takes else [images]), 3, side, side]
-            more = {"image_sizes": torch.tensor([[side, side]] * images).cuda()} if "image_sizes" in self._takes else {}
+            sizes = [[side, side]] * images
+            more = {"image_sizes": torch.tensor(sizes).cuda()} if vision.model_type == "pixtral" else {}
         return {"pixel_values": torch.randn(shape, device="cuda", dtype=self._model.dtype), **more}
 
     def _tokens_of_an_image(self) -> int:
@@ -58,6 +60,7 @@ class Images:
     def add_to(self, tokens: torch.Tensor) -> dict[str, torch.Tensor]:
         """Writes the images' places into `tokens`, and returns the model's other arguments."""
         tokens.masked_fill_(tokens == self._token, 0)
-        tokens[:, : self._places] = self._token
+        # A token of text follows each image.
+        tokens[:, : self._places + self._count].unflatten(1, (self._count, -1))[..., :-1] = self._token
         kinds = {name: (tokens == self._token).long() for name in ("token_type_ids", "mm_token_type_ids")}
         return self._pixels(len(tokens), self._count) | {name: kinds[name] for name in kinds if name in self._takes}

@@ -107,9 +107,7 @@ def build_model(asked: ConfigModel, length: int, device: str | None = "cuda") ->
     kind, text, attention = type(model).__name__, config.get_text_config(), model.config._attn_implementation
     if not {"input_ids", "labels"} <= inspect.signature(model.forward).parameters.keys():
         raise Unsupported(f"{kind} does not train on tokens alone: write a training script, and use `memplan trace`")
-    _tracer.assume(
-        f"The model is transformers {transformers.__version__}'s {kind}, with {attention} attention."
-    )
+    _tracer.assume(f"The model is transformers {transformers.__version__}'s {kind}, with {attention} attention.")
     if config.is_encoder_decoder:
         _tracer.assume("The decoder's rows are as long as the encoder's.")
     elif text is not config and not asked.images:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from msgspec.structs import replace
@@ -29,13 +30,20 @@ def _skipped_buffers(program: LayoutProgram, skipped_micro_batches: int) -> list
     ]
 
 
-def _copy_scales(model: torch.nn.Module) -> None:
-    """bitsandbytes keeps the scales of its weights beside the parameters, and whole on every rank."""
-    for layer in model.modules():
+def _copy_shards(sharded: ShardedModel) -> None:
+    """Also copies what bitsandbytes keeps whole on every rank: its scales, and its int8 weights."""
+    layers: list[Any] = list(sharded.model.modules())
+    # Converting an int8 weight would lose its class.
+    int8 = {layer: layer.weight for layer in layers if hasattr(layer._parameters.get("weight"), "SCB")}
+    for layer in int8:
+        layer.weight = None
+    sharded._convert(lambda tensor, device: torch.Tensor.to(tensor, device, copy=True))
+    for layer, weight in int8.items():
+        weight.data = weight.CB = weight.data.clone()
+        weight.SCB, layer.weight = weight.SCB.clone(), weight
+    for layer in layers:
         if getattr(layer, "quant_state", None) is not None:
-            vars(layer)["quant_state"] = copy.deepcopy(layer.quant_state)
-        elif (scales := getattr(getattr(layer, "weight", None), "SCB", None)) is not None:
-            vars(layer.weight)["SCB"] = scales.clone()
+            layer.quant_state = copy.deepcopy(layer.quant_state)
 
 
 def _stepper(name: str, sharded: ShardedModel) -> Callable[[], object]:
@@ -66,8 +74,7 @@ def run(session: Session, program: LayoutProgram) -> None:
     sharded = ShardedModel(shortened, program.anatomy, trainable.model, trainable.loss, "cuda")
     # A real rank never holds the whole model, so the trace starts again with copies of this rank's shards.
     session.restart()
-    sharded._convert(lambda tensor, device: torch.Tensor.to(tensor, device, copy=True))
-    _copy_scales(trainable.model)
+    _copy_shards(sharded)
     buffers = _skipped_buffers(program, layout.micro_batches - shortened.micro_batches)
     step = _stepper(program.model.optimizer, sharded)
     whole = trainable.batch(layout.rows)

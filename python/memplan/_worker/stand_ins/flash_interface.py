@@ -100,7 +100,7 @@ class _Select(torch.autograd.Function):
     """Takes some rows. Its gradient is scattered with no sort, unlike that of plain indexing."""
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, indices: Tensor) -> Tensor:
+    def forward(ctx: Any, rows: Tensor, indices: Tensor) -> Any:
         ctx.save_for_backward(indices)
         ctx.shape = rows.shape
         return rows.reshape(len(rows), -1).index_select(0, indices).unflatten(1, rows.shape[1:])
@@ -108,12 +108,12 @@ class _Select(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         flat = gradient.reshape(len(gradient), -1)
-        return flat.new_zeros(ctx.shape[0], flat.shape[1]).index_copy_(0, *ctx.saved_tensors, flat).view(
+        return flat.new_zeros(ctx.shape[0], flat.shape[1]).index_copy_(0, ctx.saved_tensors[0], flat).view(
             ctx.shape
         ), None
 
 
-def pad_input(hidden_states: Tensor, indices: Tensor, batch: int, seqlen: int) -> Tensor:
+def pad_input(hidden_states: Tensor, indices: Tensor, batch: int, seqlen: int) -> Any:
     padded = hidden_states.new_zeros(batch * seqlen, *hidden_states.shape[1:])
     return padded.index_put_((indices,), hidden_states).unflatten(0, (batch, seqlen))
 

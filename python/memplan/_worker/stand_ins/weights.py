@@ -95,7 +95,7 @@ def checkpoint_of(
     shapes: dict[str, Tensor], parts_of: Callable[[str], dict[str, Tensor]] = lambda _: {}
 ) -> dict[str, Tensor]:
     """`parts_of` gives the tensors that stand for a quantised weight, named from its layer."""
-    found = {}
+    found: dict[str, Tensor] = {}
     for name, shape in shapes.items():
         parts = parts_of(name) if name.endswith(".weight") else {}
         layer = name.removesuffix("weight")
