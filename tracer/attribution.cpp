@@ -7,6 +7,7 @@
 #include <atomic>
 #include <mutex>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "tracer/recorder.h"
@@ -49,6 +50,7 @@ struct ThreadState {
   SiteId forward_site = 0;    // of the node being run
   bool builds_graph = false;  // create_graph=True
   bool updating = false;
+  std::optional<Site> origin;
 };
 
 thread_local ThreadState state;
@@ -101,6 +103,10 @@ bool leave_module() {
   return state.modules.empty();
 }
 
+std::optional<Site> exchange_origin(std::optional<Site> origin) {
+  return std::exchange(state.origin, origin);
+}
+
 void set_updating(bool updating) { state.updating = updating; }
 
 bool is_updating() { return state.updating; }
@@ -117,7 +123,12 @@ SiteId enter_op(TextId op) {
   site.op = op;
   site.phase = phase;
   if (!state.modules.empty()) site.module = state.modules.back();
-  if (const SourceLocator locate = source_locator; locate != nullptr && phase != Phase::kBackward) {
+  if (state.origin) {
+    static const TextId allocation = recorder().intern("aten::empty_strided");
+    site = *state.origin;
+    if (op != allocation || site.op == 0) site.op = op;
+  } else if (const SourceLocator locate = source_locator;
+             locate != nullptr && phase != Phase::kBackward) {
     const SourceLines lines = locate();
     site.library_line = lines.library;
     if (lines.user != 0) site.user_line = lines.user;

@@ -1,6 +1,8 @@
 // Works out the Site of each op: its phase, its module and its lines of source.
 #pragma once
 
+#include <optional>
+
 #include "core/trace.h"
 
 namespace memplan::tracer {
@@ -21,6 +23,9 @@ void restart_attribution();
 void enter_module(TextId name);
 // Returns whether the module that it left was the outermost.
 bool leave_module();
+// Compiled code has no modules or lines of its own. While this is set, the calling thread's ops
+// take their site from `origin`. A bare allocation also takes its op. Returns the last one.
+std::optional<Site> exchange_origin(std::optional<Site> origin);
 void set_updating(bool updating);
 bool is_updating();
 

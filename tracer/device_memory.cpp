@@ -17,6 +17,7 @@ c10::DeviceIndex own_index = 0;
 c10::DeviceIndex node_size = 1;
 thread_local StreamId thread_stream = 0;
 thread_local PrivatePool thread_pool;
+std::atomic<std::uint32_t> capture_pool{0};
 thread_local bool thread_is_off_device = false;
 
 void free_block(void* context) {
@@ -117,6 +118,7 @@ c10::DataPtr allocate_device(Allocation allocation) {
     allocation.site = current_site();
     allocation.stream = thread_stream;
     allocation.pool = thread_pool;
+    if (thread_pool.number == 0 && thread_stream != 0) allocation.pool.number = capture_pool;
     if (!thread_is_off_device) block->ticket = recorder().allocate(allocation);
     address =
         next_address.fetch_add(static_cast<std::uintptr_t>(round_up(allocation.upper_bytes, 512)));
@@ -162,6 +164,26 @@ bool is_pinned(const void* pointer) {
 }
 
 PrivatePool exchange_pool(PrivatePool pool) { return std::exchange(thread_pool, pool); }
+
+void capture_into(std::uint32_t pool) { capture_pool = pool; }
+
+void point_at(c10::StorageImpl& storage, std::uintptr_t address) {
+  Block* block = &block_of(storage);
+  storage.mutable_data_ptr().release_context();  // NOLINT(bugprone-unused-return-value)
+  storage.set_data_ptr_noswap({std::bit_cast<void*>(address), block, free_block, own_device()});
+}
+
+void release_block(const c10::StorageImpl& storage) {
+  recorder().free(std::exchange(block_of(storage).ticket, {}), current_site());
+}
+
+void claim_block(const c10::StorageImpl& storage) {
+  Block& block = block_of(storage);
+  const auto bytes = static_cast<Bytes>(storage.nbytes());
+  if (block.ticket.trace != 0 || bytes == 0) return;
+  const c10::DataPtr fresh = allocate_device({.bytes = bytes, .upper_bytes = bytes});
+  std::swap(block.ticket, fresh.cast_context<Block>(free_block)->ticket);
+}
 
 bool set_off_device(bool off_device) { return std::exchange(thread_is_off_device, off_device); }
 

@@ -54,6 +54,16 @@ bool is_pinned(const void* pointer);
 // Sets the pool in which this thread allocates, and returns the last one.
 PrivatePool exchange_pool(PrivatePool pool);
 
+// Until it is called with 0, every thread allocates in that pool on any stream but the default one.
+// A CUDA graph's capture covers autograd's thread too.
+void capture_into(std::uint32_t pool);
+
+// A replayed graph's results lie in memory that the allocator counts as free. These give such a
+// storage the address that it had in the capture, take its block from it, and give it a new one.
+void point_at(c10::StorageImpl& storage, std::uintptr_t address);
+void release_block(const c10::StorageImpl& storage);
+void claim_block(const c10::StorageImpl& storage);
+
 // While this is set, the calling thread's allocations and ops are left out of the trace. Such
 // tensors stand for a plan's memory on the host. Returns the last setting.
 bool set_off_device(bool off_device);

@@ -1,4 +1,4 @@
-"""Jobs on the stacks that people train with: bitsandbytes, Liger, TRL, diffusers, torchao, DeepSpeed."""
+"""Jobs on the stacks that people train with: torch.compile, bitsandbytes, Liger, TRL, diffusers, torchao, DeepSpeed."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from jobs import DEVICE, Job, adamw, causal_lm, from_config, main, sgd, tokens
 from parts import QUIET, checkpoint, load, lora, running, texts, tokenizer
-from workloads import LLAMA_1B, LLAMA_8B
+from workloads import LLAMA_1B, LLAMA_8B, Block, plain_gpt_autocast, resnet18_channels_last
 
 SMALL = LLAMA_1B | {
     "hidden_size": 1024,
@@ -35,9 +35,108 @@ def workload(build: Callable[[], Any]) -> Callable[[], Any]:
     return build
 
 
+def compiled(job: Job, **options: Any) -> Job:
+    job.model = torch.compile(job.model, **options)
+    return job
+
+
 def small_llama(batches: Any, **options: Any) -> Job:
     model = causal_lm("llama", BF16, **SMALL)
     return Job(model, adamw(model, fused=True), batches, **options)
+
+
+@workload
+def compiled_gpt() -> Job:
+    job = plain_gpt_autocast()
+    job.loss = torch.compile(job.loss)
+    return job
+
+
+@workload
+def compiled_llama() -> Job:
+    return compiled(small_llama(tokens(4, 2048)))
+
+
+@workload
+def compiled_blocks_checkpointed() -> Job:
+    model = causal_lm("llama", BF16, **LLAMA_1B)
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    for layer in model.model.layers:
+        layer.compile()
+    return Job(model, adamw(model, fused=True), tokens(1, 2048))
+
+
+@workload
+def compiled_varying() -> Job:
+    return compiled(small_llama(tokens(2, 900, 1500, 2048, 1111), steps=5))
+
+
+@workload
+def compiled_half_activations() -> Job:
+    import torch._functorch.config
+
+    torch._functorch.config.activation_memory_budget = 0.5
+    return compiled(small_llama(tokens(4, 2048)))
+
+
+@workload
+def compiled_cuda_graphs() -> Job:
+    return compiled(small_llama(tokens(2, 1024), steps=5), mode="reduce-overhead")
+
+
+@workload
+def compiled_resnet() -> Job:
+    return compiled(resnet18_channels_last())
+
+
+@workload
+def compiled_flex_attention() -> Job:
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    mask = create_block_mask(
+        lambda b, h, q, k: (q >= k) & (q // 2048 == k // 2048), None, None, 8192, 8192, device=DEVICE
+    )
+    attend = torch.compile(flex_attention)
+
+    def loss(model: Any, batch: Any) -> torch.Tensor:
+        x = model[0](batch["input_ids"])
+        for layer in model[1:]:
+            q, k, v = layer(x).unflatten(-1, (3, 16, 64)).permute(2, 0, 3, 1, 4)
+            x = x + attend(q, k, v, block_mask=mask).transpose(1, 2).flatten(2)
+        return x.float().square().mean()
+
+    with torch.device(DEVICE):
+        model = torch.nn.Sequential(
+            torch.nn.Embedding(1000, 1024), *(torch.nn.Linear(1024, 3072) for _ in range(8))
+        ).to(BF16)
+    return Job(model, adamw(model), tokens(2, 8192), loss)
+
+
+@workload
+def captured_step() -> Any:
+    with torch.device(DEVICE):
+        model = torch.nn.Sequential(*(Block(512, 8) for _ in range(6)))
+        x = torch.randn(16, 512, 512)
+    optimizer = adamw(model, capturable=True)
+
+    def step() -> None:
+        model(x).square().mean().backward()
+        optimizer.step()
+
+    def run() -> None:
+        side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            for _ in range(2):
+                step()
+                optimizer.zero_grad()
+        torch.cuda.current_stream().wait_stream(side)
+        with torch.cuda.graph(graph):
+            step()
+        for _ in range(3):
+            graph.replay()
+
+    return running(run)
 
 
 @workload

@@ -22,6 +22,7 @@ void bind_allocator(py::module_& module);
 
 void bind_recording(py::module_& module);
 void bind_source_lines(py::module_& module);
+void bind_compiled_code(py::module_& module);
 void bind_virtual_device(py::module_& module);
 void bind_identities(py::module_& module);
 void bind_live_log(py::module_& module);

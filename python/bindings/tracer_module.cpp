@@ -6,6 +6,7 @@ PYBIND11_MODULE(_tracer, module) {
   bindings::bind_recording(module);
   bindings::bind_source_lines(module);
   bindings::bind_virtual_device(module);
+  bindings::bind_compiled_code(module);
   bindings::bind_identities(module);
   bindings::bind_live_log(module);
   bindings::bind_probe(module);

@@ -17,6 +17,7 @@ from memplan._planning.search import make_plan
 from memplan._reports.report import Report
 from memplan._torch.build_check import check_torch
 from memplan._torch.parcel import pack
+from memplan._tracing.outcomes import bound_outcomes
 from memplan._tracing.settings import DEFAULT_STEPS, parse_settings
 from memplan._tracing.traced import Traced
 from memplan._tracing.warm import WarmTracer
@@ -51,6 +52,7 @@ def trace(
     allocator: str | None = None,
     steps: int = DEFAULT_STEPS,
     routing: str = "balanced",
+    eager: bool = False,
 ) -> Report:
     """Predicts the GPU memory of calling `step` for `steps` training steps.
 
@@ -58,8 +60,9 @@ def trace(
     The model may be on the meta device, the CPU or a GPU. It is copied without its weights, and stays untouched.
     The other arguments are those of `memplan trace`.
     """
-    settings = parse_settings(gpu, budget, allocator, steps, routing)
-    return _trace_aloud(tracer_for(model, optimizer, step, settings)).report(settings)
+    settings = parse_settings(gpu, budget, allocator, steps, routing, eager)
+    tracer = tracer_for(model, optimizer, step, settings)
+    return bound_outcomes(lambda each: _trace_aloud(dataclasses.replace(tracer, settings=each)).report(each), settings)
 
 
 def plan(

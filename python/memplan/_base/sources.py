@@ -11,6 +11,8 @@ from memplan._base.text import printable
 _INSTALLED = re.compile(r".*/(?:site|dist)-packages/(.*)", re.DOTALL)
 PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _MACHINERY = (sysconfig.get_path("stdlib") + os.sep, PACKAGE_FOLDER, "<frozen ")
+# What torch.compile generates: a graph's code, or a file that is named by a hash.
+_GENERATED = re.compile(r"^<eval_with_key>|/\w\w/c[a-z2-7]{51}\.py$")
 _NATIVE = re.compile(r"|\?\?|.*\.(c|cc|cpp|cu|cuh|h|hpp|S|so[.\d]*)", re.DOTALL)
 _STANDARD_LIBRARY = re.compile(r"/lib/python3\.\d+/(?!(site|dist)-packages/)")
 _TORCH = re.compile(r"(?:^|/)torch/(?=(?:nn|optim|autograd|utils|amp|cuda|distributed|_\w+)[/.])(.*)", re.DOTALL)
@@ -30,7 +32,7 @@ def classify(file: str) -> tuple[str, bool]:
     """The name to show, which is empty for machinery, and whether the file is the user's."""
     if installed := _INSTALLED.match(file):
         return ("" if installed[1].startswith(("torch/", "memplan/")) else printable(installed[1])), False
-    return ("", False) if file.startswith(_MACHINERY) else (printable(file), True)
+    return ("", False) if file.startswith(_MACHINERY) or _GENERATED.search(file) else (printable(file), True)
 
 
 def describe_recorded(name: bytes) -> tuple[str, str]:

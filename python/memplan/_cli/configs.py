@@ -18,7 +18,7 @@ from memplan._formats.report import MaximumReport
 from memplan._reports.report import Report
 from memplan._reports.text import render_maximum, render_sweep
 from memplan._tracing.commands import CommandTracer
-from memplan._tracing.configs import ATTENTIONS, OPTIMIZERS, read_config, trace_config
+from memplan._tracing.configs import ATTENTIONS, OPTIMIZERS, read_config, report_config
 from memplan._tracing.settings import parse_settings
 from memplan._tracing.sweeps import PLACE_OF_SIZE, gpu_names, largest, largest_for_command, sweep_of
 
@@ -40,6 +40,7 @@ Quantize = Annotated[
     str | None, typer.Option(metavar="nf4|fp4|int8", help="Quantise the weights with bitsandbytes, and train LoRA.")
 ]
 Liger = Annotated[bool, typer.Option("--liger", help="Use Liger's fused kernels.")]
+Compile = Annotated[bool, typer.Option("--compile", help="Train under torch.compile.")]
 Images = Annotated[int, typer.Option(metavar="N", help="For a vision-language model: the images in each row.")]
 Checkpointing = Annotated[bool, typer.Option("--checkpointing", help="Turn on gradient checkpointing.")]
 Lora = Annotated[int | None, typer.Option(metavar="R", help="Train LoRA adapters of this rank.")]
@@ -87,6 +88,7 @@ def estimate(
     remote_code: RemoteCode = False,
     quantize: Quantize = None,
     liger: Liger = False,
+    compiled: Compile = False,
     images: Images = 0,
     gpu: Gpus = None,
     budget: options.Budget = None,
@@ -116,9 +118,10 @@ def estimate(
         remote_code=remote_code,
         quantize=quantize,
         liger=liger,
+        compiled=compiled,
         images=images,
     )
-    reports = [trace_config(model, settings, rows, length).report(settings) for settings in each]
+    reports = [report_config(model, settings, rows, length) for settings in each]
     if reports[1:]:
         _conclude_sweep(reports, json)
     outputs.conclude(reports[0])
@@ -165,6 +168,7 @@ def maximum(
     remote_code: RemoteCode = False,
     quantize: Quantize = None,
     liger: Liger = False,
+    compiled: Compile = False,
     images: Images = 0,
     gpu: Gpus = None,
     budget: options.Budget = None,
@@ -188,7 +192,7 @@ def maximum(
     unit = (1 if what == "batch" else 128) if multiple is None else parse_count(multiple, "--multiple")
     command = [config, *(arguments or [])]
     if any(PLACE_OF_SIZE in word for word in command):
-        flags = (batch, seq, dtype, mixed_precision, attention, checkpointing, lora, quantize, liger, images)
+        flags = (batch, seq, dtype, mixed_precision, attention, checkpointing, lora, quantize, liger, compiled, images)
         if any(flags) or optimizer != "adamw" or accumulation != 1:
             raise BadInput("--batch, --dtype and the like are for a config: a script's own arguments go after its name")
         tracers = [CommandTracer(settings=settings, tell=options.tell, world_size=world_size) for settings in each]
@@ -213,6 +217,7 @@ def maximum(
             remote_code=remote_code,
             quantize=quantize,
             liger=liger,
+        compiled=compiled,
             images=images,
         )
         reports = [largest(model, settings, given.get("batch"), given.get("seq"), unit) for settings in each]

@@ -50,6 +50,7 @@ def parallel(
     remote_code: configs.RemoteCode = False,
     quantize: configs.Quantize = None,
     liger: configs.Liger = False,
+    compiled: configs.Compile = False,
     gpu: options.Gpu = None,
     budget: options.Budget = None,
     allocator: Annotated[
@@ -100,6 +101,7 @@ def parallel(
         remote_code=remote_code,
         quantize=quantize,
         liger=liger,
+        compiled=compiled,
     )
     degrees |= {"tp": tp or 1} if write_deepspeed else {}
     request = Request.parse(settings, world, batch, degrees, (node_link, network_link), model.mixed_precision)

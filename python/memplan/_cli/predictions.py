@@ -27,6 +27,7 @@ def trace(
     allocator: options.Allocator = None,
     steps: options.Steps = str(DEFAULT_STEPS),
     routing: options.Routing = "balanced",
+    eager: Annotated[bool, typer.Option("--eager", help="Ignore torch.compile, and give the eager figure.")] = False,
     json: options.Json = None,
     html: options.Html = None,
     save_trace: options.SaveTrace = None,
@@ -51,7 +52,7 @@ def trace(
     Example: memplan trace --gpu h100 torchrun --nproc-per-node 8 train.py
     """
     loaded = codec.load(plan, PlanData) if plan else None
-    settings = parse_settings(gpu or (loaded.gpu if loaded else None), budget, allocator, steps, routing)
+    settings = parse_settings(gpu or (loaded.gpu if loaded else None), budget, allocator, steps, routing, eager)
     program = ScriptProgram.parse([script, *(arguments or [])])
     outputs = Outputs(json, html, save_trace, save_snapshot, save_perfetto).checked(Path(program.argv[0]))
     if world_size is not None and (plan or measure):

@@ -21,6 +21,8 @@ from memplan._formats.survey import Survey, SurveyRequest
 Routing = Literal["balanced", "worst"]
 Dtype = Literal["float32", "bfloat16", "float16"]
 
+# How the timings that decide a compiled program come out: each as is likely, or all for or against the rewrite.
+Outcome = Literal["likely", "rewritten", "plain"]
 Quantization = Literal["nf4", "fp4", "int8"]
 
 
@@ -32,6 +34,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     allocator: str | None  # None takes whatever the traced program's environment says
     steps: int | None  # None traces them all
     routing: Routing
+    eager: bool = False  # runs compiled functions as they were written
+    outcome: Outcome = "likely"
     assumptions: list[str]
 
 
@@ -50,6 +54,7 @@ class ConfigModel(Struct, frozen=True, kw_only=True):
     remote_code: bool
     quantize: Quantization | None = None  # None leaves it to the config
     liger: bool = False
+    compiled: bool = False
     images: int = 0  # in each row
     assumptions: list[str]
 

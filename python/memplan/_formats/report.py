@@ -114,6 +114,7 @@ class ReportData(ReportSummary, frozen=True, kw_only=True):
     rank: int = 0
     ranks: list[RankSummary] = []
     ops: dict[str, int]
+    eager_because: str = ""
     adapters: dict[str, str] = {}
     files: list[WrittenFile] = []
     assumptions: list[str]

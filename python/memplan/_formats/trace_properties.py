@@ -19,10 +19,11 @@ class TraceProperties(Struct, frozen=True, kw_only=True, omit_defaults=True):
     communicators: Annotated[int, Meta(ge=0, lt=1 << 20)] = 0  # NCCL's
     nccl: Size = 0  # what those hold, outside PyTorch's allocator
     nccl_margin: Size = 0  # how far that may be off
+    eager_because: str = ""  # why the program's compiled functions ran eagerly
+    other_outcomes: str = ""  # of the compiler's timings, which give other programs; with spaces between them
     paged: Size = 0  # the peak of managed memory, which the driver moves between the GPU and the host
     adapters: dict[str, str] = {}  # the version of each library that an adapter handled
-    # The rest are of real runs.
-    unexplained: Size = 0  # what the run reserved beyond what its replay does
+    unexplained: Size = 0  # what a real run reserved beyond what its replay does, or what another outcome would
     device_free: int = -1  # the card's free memory when the run failed, if that is known
 
 

@@ -6,10 +6,12 @@ import contextlib
 import dataclasses
 import json
 import os
+import shutil
 import sqlite3
 import sys
 import time
 from collections.abc import Callable, Iterable
+from importlib import metadata
 from pathlib import Path
 from typing import TypeVar
 
@@ -18,6 +20,8 @@ from memplan._formats.gpu_profile import GpuProfile
 from memplan._formats.measurements import Measurement, Platform
 
 FORMAT = 1
+# A trace leaves this file among its compiled graphs if they are not to be kept.
+COMPILER_WAS_TIMED = "timed"
 _WAIT_SECONDS = 60
 _DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 _TABLES = (
@@ -37,6 +41,11 @@ def cache_folder() -> Path:
     if folder := os.environ.get("MEMPLAN_CACHE_DIR"):
         return Path(folder)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "memplan")
+
+
+def compiler_folder() -> Path:
+    """Where traces keep the graphs that torch.compile made."""
+    return cache_folder().absolute() / "compiled" / metadata.version("memplan")
 
 
 class Cache:
@@ -117,6 +126,7 @@ class Cache:
             database.execute("DELETE FROM profiles")
             return database.execute("DELETE FROM measurements").rowcount
 
+        shutil.rmtree(compiler_folder().parent, ignore_errors=True)
         return self._run(delete, writes=True)
 
     def closest_platform(self, wanted: Platform) -> Platform | None:

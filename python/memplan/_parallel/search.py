@@ -254,6 +254,8 @@ class Search:
             "A traced figure is of the real sharded program, once each rank holds only its shards; a modelled one is "
             "not confirmed. Fix the degrees to have a layout traced."
         ]
+        if self._model.config and self._model.config.compiled:
+            notes.append("In a traced figure each layer is compiled: call .compile() on it. A modelled one is eager.")
         if host := max((stage.host_bytes for each in layouts[:1] for stage in each.stages), default=0):
             notes.append(f"The host is taken to have room for {format_size(host)} for each GPU.")
         return self.result(layouts, rejected, None if layouts else self._nearest(), notes)

@@ -138,6 +138,7 @@ def build_report(
         what_ifs=what_ifs,
         remedies=remedies(cause or ("leaking" if growth else None), what_ifs),
         ops=trace.op_counts,
+        eager_because=properties.eager_because,
         adapters=properties.adapters,
         assumptions=[*notes, *trace.assumptions, *_assumptions(gpu, predicted, allocator, budget, growth)],
     )

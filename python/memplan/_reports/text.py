@@ -143,6 +143,8 @@ def _basis(report: ReportData) -> Iterator[str]:
 
 def render(report: ReportData) -> str:
     lines = [_headline(report)]
+    if report.eager_because:
+        lines[0] += f" That is the eager figure, not torch.compile's: {report.eager_because}."
     if report.ranks:
         lines += _ranks(report)
     if report.failure:

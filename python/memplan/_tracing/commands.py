@@ -11,6 +11,7 @@ from memplan._base.errors import BadInput, Unsupported
 from memplan._formats.job import ScriptProgram, Settings
 from memplan._formats.plan import PlanData
 from memplan._reports.report import Report
+from memplan._tracing.outcomes import bound_outcomes
 from memplan._tracing.ranks import trace_ranks
 from memplan._tracing.script import trace_script
 from memplan._tracing.traced import Launched, SpawnsRanks, Traced
@@ -85,6 +86,15 @@ class CommandTracer:
         return self._world(launch.world_size, launch.node_size)
 
     def report(self, program: ScriptProgram) -> Report:
+        def trace(settings: Settings) -> Report:
+            if settings is self.settings:
+                return self._follow(program)
+            self.tell("a timing decides what the compiler makes of this: tracing the other outcome too")
+            return dataclasses.replace(self, settings=settings, keep_files=False)._follow(program)
+
+        return bound_outcomes(trace, self.settings)
+
+    def _follow(self, program: ScriptProgram) -> Report:
         world = None if self.world_size is None else self._world(self.world_size, self.node_size)
         for _ in range(_MOST_LAUNCHES):
             try:

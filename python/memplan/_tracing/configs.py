@@ -12,6 +12,8 @@ from memplan._base.sizes import parse_count
 from memplan._base.text import printable
 from memplan._formats.codec import JsonObject
 from memplan._formats.job import ConfigModel, ConfigProgram, Dtype, Quantization, Settings
+from memplan._reports.report import Report
+from memplan._tracing.outcomes import bound_outcomes
 from memplan._tracing.traced import Traced
 from memplan._tracing.warm import WarmTracer
 
@@ -133,6 +135,7 @@ def read_config(
     remote_code: bool = False,
     quantize: str | None = None,
     liger: bool = False,
+    compiled: bool = False,
     images: int = 0,
 ) -> ConfigModel:
     """`source` is a file, a folder or a hub name. The other arguments are the options of `memplan estimate`."""
@@ -171,6 +174,7 @@ def read_config(
         remote_code=remote_code,
         quantize=quantization,
         liger=liger,
+        compiled=compiled,
         images=images,
         assumptions=notes,
     )
@@ -191,3 +195,7 @@ def tracer_for(model: ConfigModel, settings: Settings) -> WarmTracer:
 
 def trace_config(model: ConfigModel, settings: Settings, batch: int, length: int) -> Traced:
     return tracer_for(model, settings).trace(ConfigProgram(model, batch, length))
+
+
+def report_config(model: ConfigModel, settings: Settings, batch: int, length: int) -> Report:
+    return bound_outcomes(lambda each: trace_config(model, each, batch, length).report(each), settings)

@@ -15,6 +15,7 @@ from pathlib import Path
 from memplan._base.sources import is_installed
 from memplan._formats.job_folder import JobFolder
 from memplan._formats.views import Downloaded
+from memplan._gpus.cache import COMPILER_WAS_TIMED, compiler_folder
 from memplan._tracing.changes import Changes
 from memplan._tracing.publishing import publish
 
@@ -62,10 +63,22 @@ def _is_bytecode_of_a_library(path: Path, changes: Changes) -> bool:
     return is_bytecode and module not in changes and module.is_file()
 
 
+def _keep_compiled_graphs(changes: Changes) -> Changes:
+    """Returns the changes outside memplan's own cache of those."""
+    home = Path(os.path.realpath(compiler_folder()))
+    for path, source in changes.items() if home / COMPILER_WAS_TIMED not in changes else ():
+        is_graph = any(path.is_relative_to(home / part) for part in ("fxgraph", "aotautograd"))
+        if is_graph and isinstance(source, Path) and source.is_file() and not path.name.startswith("."):
+            with contextlib.suppress(OSError):
+                publish(source, path)
+    return {path: change for path, change in changes.items() if not path.is_relative_to(home)}
+
+
 def share_downloads(folder: JobFolder, changes: Changes, on_failure: Callable[[str], None]) -> Changes:
     """Returns the changes that are no part of a cache."""
     finished = {Path(event.path): event for event in folder.events() if isinstance(event, Downloaded)}
     hub = {path: _HUB_ORDER.index(found[2]) for path in changes if (found := _HUB_ENTRY.fullmatch(str(path)))}
+    changes = _keep_compiled_graphs(changes)
     rest = dict(changes)
     for path in sorted(changes, key=lambda path: hub.get(path, -1)):
         if not isinstance(source := changes[path], Path) or os.path.lexists(path):

@@ -27,6 +27,7 @@ def parse_settings(
     allocator: str | None = None,
     steps: str | int = "all",
     routing: str = "balanced",
+    eager: bool = False,
 ) -> Settings:
     profile, assumptions = choose_gpu(gpu)
     _core.check_allocator(allocator_from(os.environ) if allocator is None else allocator)
@@ -38,5 +39,6 @@ def parse_settings(
         allocator=allocator,
         steps=None if steps == "all" else parse_steps(steps),
         routing=cast(Routing, routing),
+        eager=eager,
         assumptions=assumptions,
     )

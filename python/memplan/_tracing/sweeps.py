@@ -17,7 +17,7 @@ from memplan._reports.estimates import Estimate, Estimates
 from memplan._reports.report import Report
 from memplan._reports.scenarios import scenario_for
 from memplan._tracing.commands import CommandTracer
-from memplan._tracing.configs import positions_of, trace_config
+from memplan._tracing.configs import positions_of, report_config, trace_config
 from memplan._tracing.largest import find_largest
 
 PLACE_OF_SIZE = "{}"
@@ -58,6 +58,12 @@ class _Sizes:
         held = predicted["needed"] or _core.lower_bound(trace)
         return predicted["verdict"] == "fits", count * (1 + (predicted["limit"] - held) / growing)
 
+    def add_report(self, count: int, report: Report) -> tuple[bool, float]:
+        """A report's verdict may allow for more than its trace shows."""
+        _, guess = self.add(count, report._trace, report._scenario, lambda: report)
+        self._seen[count] = (lambda: report), report._data.verdict
+        return report._data.verdict == "fits", guess
+
     def answer(self, count: int, batch: int | None, length: int | None, why_it_stops: str) -> Report:
         """The report is of the answer, or of the least size if none fits. The searched size is None."""
         report, size = self._seen[max(1, count)][0](), count * self._multiple
@@ -80,7 +86,10 @@ def largest(model: ConfigModel, settings: Settings, batch: int | None, length: i
     most = (positions or (_MOST_TOKENS if length is None else _MOST_ROWS)) // multiple
 
     def probe(count: int) -> tuple[bool, float]:
-        traced = trace_config(model, settings, batch or count * multiple, length or count * multiple)
+        shape = batch or count * multiple, length or count * multiple
+        if model.compiled:
+            return sizes.add_report(count, report_config(model, settings, *shape))
+        traced = trace_config(model, settings, *shape)
         scenario = scenario_for(settings.gpu, traced.allocator, settings.budget)
         return sizes.add(count, traced.trace, scenario, lambda: traced.report(settings))
 
@@ -106,7 +115,7 @@ def largest_for_command(command: Sequence[str], tracer: CommandTracer, what: str
                 raise
             failures[count] = f", since at the next size {str(error).splitlines()[0].rstrip('.')}"
             return False, count / 2
-        return sizes.add(count, report._trace, report._scenario, lambda: report)
+        return sizes.add_report(count, report)
 
     count = find_largest(probe, max(1, (_MOST_ROWS if what == "batch" else _MOST_TOKENS) // multiple))
     batch, length = (None, 0) if what == "batch" else (0, None)

@@ -51,11 +51,13 @@ def take_over(gpu: GpuProfile) -> None:
     """Installs the virtual device. Libraries that look for a GPU when they are imported will find it."""
     check_torch()
     from memplan._native import _tracer
+    from memplan._worker import compiler
     from memplan._worker.device import install_device
 
     _tracer.start(gpu, False, None)
     _tracer.locate_sources(classify)
     install_device(gpu)
+    compiler.install()
     adapters.replace_kernels()
 
 
@@ -130,6 +132,7 @@ class Session:
 
     def _begin(self, start: JobFolder | None) -> None:
         take_over(self._gpu)
+        from memplan._worker import compiler
         from memplan._worker.device import cuda_memory, process_groups
         from memplan._worker.device.training import Training
 
@@ -139,6 +142,9 @@ class Session:
         self._read_cache()
         cuda_memory.install(self._gpu, self._allocator)
         self.training = Training(self._settings.steps, self._count_step, self._stop_early, self._note_error)
+        is_planned = self.job.plan or self.job.survey or self.job.observes
+        eager_because = "--eager was given" if self._settings.eager else "a plan runs eagerly" if is_planned else ""
+        compiler.begin(eager_because, self._settings.outcome)
         # The warm worker still has the libraries of earlier jobs, which this job's report must not name.
         wanted = {name.partition(".")[0] for name in self.job.caller.modules} if self.job.caller else set()
         self._left_over = adapters.imported_libraries() - wanted
@@ -239,6 +245,7 @@ class Session:
 
     def _final_trace(self, notes: list[str]) -> _core.Trace:
         from memplan._native import _tracer
+        from memplan._worker import compiler
         from memplan._worker.device import paged_memory
 
         self.training.label_everything()
@@ -255,6 +262,11 @@ class Session:
             notes.append("No training step was seen, so this covers only what the script did run.")
         if self._collectives.largest_group > 1:
             notes.append("Other ranks are taken to hold the same values, and collectives to take no time.")
+        eager_because = printable(compiler.state.eager_because) if compiler.state.was_asked else ""
+        if eager_because:
+            notes.append(
+                "torch.compile is ignored: this is the eager figure, and a compiled run may take less or more."
+            )
         libraries = adapters.versions_of(adapters.imported_libraries() - self._left_over)
         trace.assumptions = [*notes, *trace.assumptions, *paged_memory.assumptions(), *adapters.untested(libraries)]
         update_properties(
@@ -262,6 +274,8 @@ class Session:
             allocator=printable(self._allocator()),
             communicators=len(self._collectives.communicators),
             adapters=libraries,
+            eager_because=eager_because,
+            other_outcomes=" ".join(compiler.state.other_outcomes),
             paged=paged_memory.peak(),
         )
         return trace

@@ -18,8 +18,6 @@ TESTED = "3.6"
 
 # Triton overwrites a buffer of this size between timings, to empty the GPU's cache.
 _CACHE_BYTES = 256 << 20
-# The most shared memory that a block may ask for, by compute capability. Every other GPU has 99 KiB.
-_SHARED_KIB = {(7, 0): 96, (7, 5): 64, (8, 0): 163, (8, 7): 163, (9, 0): 227, (10, 0): 227, (10, 3): 227}
 
 _launched: set[str] = set()
 _state = types.SimpleNamespace(is_timing=False)
@@ -68,8 +66,8 @@ def _properties(_: int) -> dict[str, int]:
     gpu = torch.cuda.get_device_properties()
     return {
         "multiprocessor_count": gpu.multi_processor_count,
-        "max_shared_mem": _SHARED_KIB.get((gpu.major, gpu.minor), 99) << 10,
-        "max_num_regs": 1 << 16,
+        "max_shared_mem": gpu.shared_memory_per_block_optin,
+        "max_num_regs": gpu.regs_per_multiprocessor,
         "warpSize": gpu.warp_size,
     }
 

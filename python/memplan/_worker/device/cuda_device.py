@@ -15,6 +15,13 @@ from memplan._formats.gpu_profile import GpuProfile
 from memplan._native import _tracer
 
 _CUDA = 1  # c10::DeviceType::CUDA
+# The most shared memory that a block may ask for, by compute capability. Every other GPU has 99 KiB.
+_SHARED_KIB = {(7, 0): 96, (7, 5): 64, (8, 0): 163, (8, 7): 163, (9, 0): 227, (10, 0): 227, (10, 3): 227}
+# The L2 cache. The compiler allocates as much when it times a kernel, so an unknown GPU is taken to have the largest.
+_CACHE_MIB = {
+    "h100": 50, "h200": 60, "b200": 126, "a100": 40, "l4": 48, "l40s": 96, "a10g": 6, "t4": 4,
+    "rtx3090": 6, "rtx4090": 72, "rtx5090": 96,
+}  # fmt: skip
 _RNN_MODES = ("RNN_RELU", "RNN_TANH", "LSTM", "GRU")
 _properties = types.SimpleNamespace()
 
@@ -59,6 +66,7 @@ class Event(torch.Event):
 
 
 def describe(gpu: GpuProfile) -> None:
+    shared = _SHARED_KIB.get((gpu.major, gpu.minor), 99) << 10
     vars(_properties).update(
         name=gpu.device_name,
         major=gpu.major,
@@ -68,6 +76,12 @@ def describe(gpu: GpuProfile) -> None:
         max_threads_per_multi_processor=gpu.threads_per_multiprocessor,
         max_threads_per_block=1024,
         warp_size=32,
+        regs_per_multiprocessor=1 << 16,
+        shared_memory_per_block=48 << 10,
+        shared_memory_per_block_optin=shared,
+        shared_memory_per_multiprocessor=shared + 1024,
+        L2_cache_size=_CACHE_MIB.get(gpu.name.partition("-")[0], max(_CACHE_MIB.values())) << 20,
+        memory_gb_per_second=gpu.memory_gb_per_second,
         is_integrated=0,
         is_multi_gpu_board=0,
         gcnArchName=gpu.device_name,
@@ -93,10 +107,6 @@ def _nothing(*_: Any, **__: Any) -> None:
     """For calls that have no effect on memory."""
 
 
-def _refuse_graphs(*_: Any, **__: Any) -> None:
-    _tracer.refuse("CUDA graphs are not modelled: run the step eagerly")
-
-
 def _patch_runtime() -> None:
     # The driver reads CUDA_VISIBLE_DEVICES once. Now, while it is empty, before the script can set it.
     torch.cuda.is_available()
@@ -112,7 +122,6 @@ def _patch_runtime() -> None:
         _cuda_getCurrentRawStream=lambda index: _current_stream(index)[0],
         _cuda_getDefaultStream=lambda _: (0, _tracer.own_device(), _CUDA),
         _cuda_setStream=lambda **identity: torch._C._accelerator_setStream(torch.Stream(**identity)),
-        _cuda_isCurrentStreamCapturing=lambda: False,
         _cuda_clearCublasWorkspaces=_tracer.clear_blas_workspaces,
         # nn.DataParallel, over the one device.
         _scatter=lambda tensor, *_: [tensor.to("cuda")],
@@ -131,14 +140,12 @@ def _patch_runtime() -> None:
         _get_device_properties=lambda _: _properties,
         is_available=lambda: True,
         device_count=_tracer.device_count,
-        is_current_stream_capturing=lambda: False,
         get_arch_list=lambda: [f"sm_{_properties.major}{_properties.minor}"],
     )
     choose_device(0, 1)
     replace(torch.cuda.random, device_count=torch.cuda.device_count)
     for module in (torch.cuda, torch.cuda.streams):
         replace(module, Stream=Stream, Event=Event)
-    replace(torch.cuda.CUDAGraph, __new__=_refuse_graphs)
     replace(
         torch.cuda.nvtx,
         range_push=_nothing,

@@ -20,6 +20,8 @@ _POOLS = ("all", "small_pool", "large_pool")
 _UNMODELLED_BY_POOL = ("allocation", "segment", "active", "inactive_split", "inactive_split_bytes")
 _UNMODELLED_COUNTS = ("num_alloc_retries", "num_ooms", "num_sync_all_streams", "num_device_alloc", "num_device_free")
 
+_pool_numbers = itertools.count(1)
+
 
 def _counter(current: int = 0, peak: int = 0) -> dict[str, int]:
     return {"current": current, "peak": peak, "allocated": current, "freed": 0}
@@ -53,13 +55,15 @@ class _Memory:
         _tracer.assume(f"The script caps itself at {fraction:g} of the GPU's memory.")
 
 
-class MemPool:
-    _numbers = itertools.count(1)
+def new_pool() -> tuple[int, int]:
+    return 0, next(_pool_numbers)
 
+
+class MemPool:
     def __init__(self, allocator: object = None, use_on_oom: bool = False, no_split: bool = False) -> None:
         if allocator is not None:
             _tracer.assume("A memory pool's own allocator is taken to give what cudaMalloc would.")
-        self.id = (0, next(self._numbers))
+        self.id = new_pool()
         self.identity = (self.id[1], use_on_oom, no_split)
         weakref.finalize(self, _tracer.release_pool, self.id[1])
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import importlib.machinery
 import os
 import types
@@ -50,34 +49,9 @@ def _let_triton_ops_through() -> None:
         return define(name, *args, **kwargs)
 
 
-def _note_eager() -> None:
-    _tracer.assume("torch.compile is ignored: this is the eager figure, and a compiled run may take less or more.")
-    torch.compiler.set_stance("force_eager")
-
-
-def _run_compiled_code_eagerly() -> None:
-    @wrap(torch, "compile")
-    def _(compile_model: Function, model: Any = None, **options: Any) -> Any:
-        if model is None:
-            return functools.partial(torch.compile, **options)
-        if isinstance(model, torch.nn.Module):
-            _note_eager()
-            return compile_model(model, backend="eager", disable=options.get("disable", False))
-
-        # Libraries compile functions as they are imported, and a program may never call those.
-        @functools.wraps(model)
-        def eagerly(*args: Any, **kwargs: Any) -> Any:
-            _note_eager()
-            return model(*args, **kwargs)
-
-        return model if options.get("disable") else eagerly
-
-    # TorchScript would compile fused kernels for the real GPU.
-    torch._C._jit_set_texpr_fuser_enabled(False)
-
-
 def install() -> None:
     _guard_custom_ops()
     _guard_extensions()
     _let_triton_ops_through()
-    _run_compiled_code_eagerly()
+    # TorchScript would compile fused kernels for the real GPU.
+    torch._C._jit_set_texpr_fuser_enabled(False)

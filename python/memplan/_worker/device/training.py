@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn, cast
 
 import torch
 from torch import nn
@@ -34,8 +34,16 @@ def _has_just_stepped(optimizer: Optimizer) -> bool:
     return any(optimizer in each for each in _stepped_together)
 
 
+def allow_dynamo_through() -> None:
+    """Where compiled code calls a module through `super()`, Dynamo is to see torch's own call and not the tracer's."""
+    call: Any = nn.Module.__call__
+    call._torchdynamo_inline = call.__wrapped__
+
+
 class Training:
     """A step ends at an optimizer's update or, in a script with no optimizer, after a backward pass."""
+
+    current: ClassVar[Training]
 
     def __init__(
         self,
@@ -45,6 +53,7 @@ class Training:
         on_error: Callable[[Exception], None],
     ) -> None:
         """`on_error` hears of each error that leaves a module's call or a backward pass."""
+        Training.current = self
         self._on_error = on_error
         self.limit = limit
         self.steps = 0
@@ -64,6 +73,9 @@ class Training:
 
     def adopt(self, root: nn.Module) -> None:
         """Names a module's descendants and labels their tensors."""
+        # The wrapper that torch.compile puts around a module goes by that module's name.
+        wrapper, root = root, cast(nn.Module, root._modules.get("_orig_mod", root))
+        self._modules[id(wrapper)] = weakref.ref(wrapper), _tracer.intern(printable(type(root).__name__))
         for name, module in root.named_modules(prefix=type(root).__name__):
             self._modules[id(module)] = weakref.ref(module), _tracer.intern(printable(name))
         parameters = [(parameter, printable(name)) for name, parameter in root.named_parameters()]
@@ -74,6 +86,14 @@ class Training:
         self.steps += 1
         _tracer.end_step()
         self._on_step()
+
+    def repeat_steps(self, count: int, launch: Callable[[], None]) -> None:
+        """For the replay of a CUDA graph that has so many steps in it."""
+        if count and self.limit is not None and self.steps >= self.limit:
+            self._stop()
+        launch()
+        for _ in range(count):
+            self.end_step()
 
     def label_everything(self) -> None:
         self._label_gradients()

@@ -49,6 +49,8 @@ def run(session: Session, program: DeepSpeedProgram) -> None:
     torch.distributed.init_process_group("nccl")
     deepspeed.init_distributed()
     engine = _start_engine(deepspeed, program)
+    if program.model.compiled:
+        engine.compile()
     # Stage 3 learns the order of the layers in the first step, and prefetches from the second on.
     for _ in range(max(3, session.job.settings.steps or 0) * engine.gradient_accumulation_steps()):
         tokens, labels = draw_batch(engine.module, engine.train_micro_batch_size_per_gpu(), program.length)

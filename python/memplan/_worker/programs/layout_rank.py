@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from memplan._formats.job import LayoutProgram
 from memplan._native import _tracer
 from memplan._sharding.sharded_model import ShardedModel, local
-from memplan._worker.programs.config_training import build_optimizer
+from memplan._worker.programs.config_training import build_optimizer, compile_layers
 from memplan._worker.programs.unsplit import load
 from memplan._worker.session import Session
 
@@ -75,6 +75,8 @@ def run(session: Session, program: LayoutProgram) -> None:
     # A real rank never holds the whole model, so the trace starts again with copies of this rank's shards.
     session.restart()
     _copy_shards(sharded)
+    if program.model.config and program.model.config.compiled:
+        compile_layers(trainable.model, program.anatomy.layers)
     buffers = _skipped_buffers(program, layout.micro_batches - shortened.micro_batches)
     step = _stepper(program.model.optimizer, sharded)
     whole = trainable.batch(layout.rows)

@@ -1,0 +1,78 @@
+"""The adapter for torch.compile. Dynamo, AOTAutograd and Inductor run for real, up to the wrapper that they generate.
+
+The wrapper then allocates and frees on the virtual device. No GPU kernel is compiled or launched. Every hook into the
+compiler is in this package: check it at each torch release.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+from typing import Any
+
+import torch
+
+from memplan._base.patching import Function, after_import, wrap
+from memplan._base.sources import PACKAGE_FOLDER
+from memplan._formats.job import Outcome
+from memplan._worker.compiler import cache, graph_trees, kernels, origins, timings, values
+from memplan._worker.compiler.state import state
+from memplan._worker.device.training import allow_dynamo_through
+
+__all__ = ["begin", "install", "state"]
+
+
+def _obstacle() -> str:
+    if torch.version.cuda is None:
+        return "this is a CPU build of torch"
+    return "" if importlib.util.find_spec("triton") else "Triton is not installed"
+
+
+def _choose_stance(frames: Any) -> None:
+    """Dynamo asks this at each call of a compiled function. With None, it runs the original."""
+
+    @wrap(frames, "_callback_from_stance")
+    def _(choose: Function, callback: Any) -> Any:
+        chosen = choose(callback)
+        if chosen is None:
+            return None
+        state.was_asked = True
+        return None if state.eager_because else chosen
+
+
+def _skip_own_frames(convert: Any) -> None:
+    """Dynamo tries to compile every function that compiled code calls, and a real run has none of memplan's."""
+
+    @wrap(convert.CatchErrorsWrapper, "__call__")
+    def _(compile_frame: Function, wrapper: Any, frame: Any, *args: Any) -> Any:
+        if frame.f_code.co_filename.startswith(PACKAGE_FOLDER):
+            return convert.ConvertFrameReturn()
+        return compile_frame(wrapper, frame, *args)
+
+
+def _hook_inductor(hooks: dict[str, Function]) -> None:
+    def guarded(hook: Function, module: Any) -> None:
+        try:
+            hook(module)
+        except AttributeError as error:
+            state.give_up(f"torch {torch.__version__}'s compiler is not the one that memplan knows ({error})")
+
+    for name, hook in hooks.items():
+        after_import(name, functools.partial(guarded, hook))
+
+
+@functools.cache
+def install() -> None:
+    """Once in each process. It imports nothing of the compiler, which takes seconds."""
+    after_import("torch._dynamo.eval_frame", _choose_stance)
+    if not _obstacle():
+        _hook_inductor({"torch._dynamo.convert_frame": _skip_own_frames})
+        for part in (cache, graph_trees, kernels, origins, timings, values):
+            _hook_inductor(part.HOOKS)
+
+
+def begin(eager_because: str, outcome: Outcome) -> None:
+    """For each trace. With a reason, compiled functions run eagerly."""
+    state.give_up(eager_because or _obstacle())
+    state.outcome = outcome
+    allow_dynamo_through()

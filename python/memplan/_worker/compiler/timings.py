@@ -1,0 +1,90 @@
+"""The compiler times kernels on real tensors: to tune them, to pad matrix products, and to choose among algorithms.
+
+A timing here allocates what the real one does. Where its result decides the program, `state.outcome` decides instead.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from memplan._base.patching import Function, intercept, rebind, replace, wrap
+from memplan._formats.job import Outcome
+from memplan._native import _tracer
+from memplan._worker.compiler import cache
+from memplan._worker.compiler.state import state
+
+# A typical boost clock. With the memory's rate, it decides which small products are worth timing.
+_MEGAHERTZ = 1980
+
+
+def _time(benchmarker: Any, run: Callable[[], object], *_: Any, **__: Any) -> float:
+    _tracer.assume(
+        "This is a first run, with cold compiler caches. Warm ones skip the memory that timing kernels takes."
+    )
+    if torch._guards.CompileContext.try_get() or torch._guards.TracingContext.try_get():
+        cache.keep_nothing()
+    was_timing, state.is_timing = state.is_timing, True
+    try:
+        run()
+        # It overwrites this between calls, to empty the GPU's cache.
+        buffer = torch.empty(benchmarker.L2_cache_size, dtype=torch.uint8, device="cuda")
+        run()
+        del buffer
+    finally:
+        state.is_timing = was_timing
+    return 1.0
+
+
+def _decide(likely: Outcome) -> bool:
+    """Whether the compiler's rewrite wins this timing."""
+    taken = likely if state.outcome == "likely" else state.outcome
+    state.outcomes_taken.add(taken)
+    return taken == "rewritten"
+
+
+def _decide_padding(padding: Any) -> None:
+    @wrap(padding, "_should_pad")
+    def _(should_pad: Function, match: Any, left: Any, right: Any, *args: Any, **kwargs: Any) -> Any:
+        def is_faster(_: Function, key: str, *__: float) -> bool:
+            # cuBLAS's fast kernels need the rows of each operand and of the result to start on 16 bytes.
+            inner = [each.shape[-1] if each.stride(-1) == 1 else each.shape[-2] for each in (left, right)]
+            lengths = padding.realize_symbols([*inner, right.shape[-1]])
+            is_misaligned = any(length * left.element_size() % 16 for length in lengths)
+            uses_tensor_cores = left.dtype != torch.float32 or torch.backends.cuda.matmul.fp32_precision == "tf32"
+            padding.set_cached_should_pad(
+                key, pads := _decide("rewritten" if is_misaligned and uses_tensor_cores else "plain")
+            )
+            return pads
+
+        undo = intercept(padding, "is_padded_faster", is_faster)
+        try:
+            return should_pad(match, left, right, *args, **kwargs)
+        finally:
+            undo()
+
+
+def _decide_algorithms(selection: Any) -> None:
+    """Under max-autotune, cuBLAS competes with Triton's templates, which can take in the ops that follow them."""
+
+    @wrap(selection.ExternKernelCaller, "benchmark")
+    def _(benchmark: Function, *args: Any, **kwargs: Any) -> Any:
+        return benchmark(*args, **kwargs) * (2 if _decide("plain") else 0.5)
+
+
+def _describe_rates(utilities: Any) -> None:
+    """Both would ask the driver."""
+    import torch._utils_internal
+
+    replace(torch._utils_internal, max_clock_rate=lambda: _MEGAHERTZ)
+    rebind(utilities.get_gpu_dram_gbps, lambda: torch.cuda.get_device_properties().memory_gb_per_second)
+
+
+HOOKS: dict[str, Function] = {
+    "torch._inductor.runtime.benchmarking": lambda module: replace(module.InductorBenchmarker, benchmark_gpu=_time),
+    "torch._inductor.fx_passes.pad_mm": _decide_padding,
+    "torch._inductor.select_algorithm": _decide_algorithms,
+    "torch._inductor.utils": _describe_rates,
+}
