@@ -12,6 +12,28 @@
 namespace memplan::tracer {
 namespace {
 
+WithoutGuards& without_guards() {
+  static auto* const scope = new WithoutGuards([](const auto& read) { read(); });
+  return *scope;
+}
+
+TensorSpec present_spec(const at::Tensor& tensor) {
+  if (!tensor.defined() || !tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides())
+    return to_spec(tensor);
+  // A size that depends on data has no present value. Any ordinary one picks the same backend.
+  constexpr std::int64_t kOrdinary = 1024;
+  TensorSpec spec = TensorSpec::contiguous(to_dtype(tensor.scalar_type()), {});
+  without_guards()([&] {
+    for (std::int64_t dim = 0; dim < tensor.dim(); ++dim) {
+      for (auto [known, symbol] : {std::pair(&spec.sizes, tensor.sym_size(dim)),
+                                   std::pair(&spec.strides, tensor.sym_stride(dim))}) {
+        known->push_back(symbol.has_hint() ? symbol.guard_int(__FILE__, __LINE__) : kOrdinary);
+      }
+    }
+  });
+  return spec;
+}
+
 std::int64_t choose(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                     const std::optional<at::Tensor>& mask, double dropout, bool causal,
                     std::optional<double> /*scale*/, bool grouped_query) {
@@ -48,10 +70,10 @@ AttentionCall describe_attention(const at::Tensor& query, const at::Tensor& key,
   }
   const at::Context& context = at::globalContext();
   const at::Tensor bias = mask.value_or(at::Tensor());
-  return {.query = to_spec(query),
-          .key = to_spec(key),
-          .value = to_spec(value),
-          .mask = to_spec(bias),
+  return {.query = present_spec(query),
+          .key = present_spec(key),
+          .value = present_spec(value),
+          .mask = present_spec(bias),
           .dropout = dropout,
           .causal = causal,
           .grouped_query = grouped_query,
@@ -61,6 +83,8 @@ AttentionCall describe_attention(const at::Tensor& query, const at::Tensor& key,
           .strictly_deterministic =
               context.deterministicAlgorithms() && !context.deterministicAlgorithmsWarnOnly()};
 }
+
+void read_symbols_within(WithoutGuards scope) { without_guards() = std::move(scope); }
 
 bool is_usable(AttentionBackend backend, const AttentionCall& call) {
   const at::Context& context = at::globalContext();

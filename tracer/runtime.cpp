@@ -114,6 +114,14 @@ class Generator final : public c10::GeneratorImpl {
     return state.getIntrusivePtr();
   }
 
+  // Compiled code swaps states in and out when it recomputes. A trace draws nothing from them.
+  void graphsafe_set_state(const c10::intrusive_ptr<c10::GeneratorImpl>& other) override {
+    state_ = {other->current_seed(), other->get_offset()};
+  }
+  [[nodiscard]] c10::intrusive_ptr<c10::GeneratorImpl> graphsafe_get_state() const override {
+    return clone();
+  }
+
  private:
   [[nodiscard]] Generator* clone_impl() const override {
     auto* copy = new Generator;

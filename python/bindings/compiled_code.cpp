@@ -1,6 +1,7 @@
 // What compiled graphs and CUDA graphs need from the virtual device.
 #include "python/bindings/tensors.h"
 #include "python/bindings/topics.h"
+#include "tracer/attention_choice.h"
 #include "tracer/attribution.h"
 #include "tracer/device_memory.h"
 
@@ -24,6 +25,12 @@ void bind_compiled_code(py::module_& module) {
     tracer::exchange_origin(site);
   });
   module.def("clear_origin", [] { tracer::exchange_origin(std::nullopt); });
+  module.def("read_symbols_within", [](py::object scope) {
+    tracer::read_symbols_within([scope = std::move(scope)](const std::function<void()>& read) {
+      const py::gil_scoped_acquire_simple gil;
+      scope(py::cpp_function([&read] { read(); }));
+    });
+  });
   module.def("capture_into", tracer::capture_into);
   module.def("point_at", [](std::uintptr_t storage, std::uintptr_t address) {
     tracer::point_at(storage_at(storage), address);

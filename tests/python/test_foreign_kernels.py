@@ -37,7 +37,6 @@ def test_custom_op_uses_its_shape_rule(trace):
         ('import ctypes\nx = torch.empty(4, device="cuda")\nctypes.memset(x.data_ptr(), 0, 4)', "custom_op"),
         ('torch.empty(4, device="cuda:1")', "use cuda:0"),
         ("torch.ones(4, 4).to_sparse().cuda() @ torch.ones(4, 4).cuda()", "use dense ones"),
-        ("torch.cuda.CUDAGraph()", "eagerly"),
         ('torch.distributed.init_process_group("nccl")', "--world-size"),
     ],
 )
@@ -98,7 +97,7 @@ def test_a_product_takes_the_dtype_that_it_is_asked_for(trace):
 @pytest.mark.parametrize("optimizer", ["SGD(table.parameters(), momentum=0.9)", "SparseAdam(table.parameters())"])
 def test_a_sparse_gradient_has_only_the_rows_that_were_used(trace, optimizer):
     report = trace(f"""
-        table, bags = nn.Embedding(MIB, 64, sparse=True).cuda(), nn.EmbeddingBag(MIB, 64, sparse=True).cuda()
+        table, bags = nn.Embedding(MIB, 64, sparse=True).cuda(), nn.EmbeddingBag(MIB, 64, sparse=True, device="meta")
         bags.weight = table.weight
         optimizer = torch.optim.{optimizer}
         for _ in range(2):
@@ -143,16 +142,6 @@ def test_what_a_triton_kernel_may_overwrite_is_not_recomputed(memplan_cli, write
     plan = Plan.load("plan.json").to_dict()
     assert plan["segments"]
     assert any("zeros_like#0" in each["recompute"] for each in plan["segments"]) == is_recomputed
-
-
-def test_compile_gives_the_eager_figure(trace):
-    source = """
-        model = {}(nn.Sequential(nn.Linear(512, 512), nn.GELU()).cuda())
-        model(torch.randn(64, 512, device="cuda")).sum().backward()
-    """
-    compiled = trace(source.format("torch.compile"))
-    assert compiled.report["peak_allocated"] == trace(source.format("")).report["peak_allocated"]
-    assert compiled.assumes("eager figure")
 
 
 def test_a_compiled_cuda_extension_is_refused(trace, tmp_path):

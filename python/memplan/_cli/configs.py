@@ -217,7 +217,7 @@ def maximum(
             remote_code=remote_code,
             quantize=quantize,
             liger=liger,
-        compiled=compiled,
+            compiled=compiled,
             images=images,
         )
         reports = [largest(model, settings, given.get("batch"), given.get("seq"), unit) for settings in each]

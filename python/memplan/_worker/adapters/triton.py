@@ -63,7 +63,7 @@ def _target() -> Any:
 
 
 def _properties(_: int) -> dict[str, int]:
-    gpu = torch.cuda.get_device_properties()
+    gpu: Any = torch.cuda.get_device_properties()
     return {
         "multiprocessor_count": gpu.multi_processor_count,
         "max_shared_mem": gpu.shared_memory_per_block_optin,

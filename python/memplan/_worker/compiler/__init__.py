@@ -6,8 +6,10 @@ compiler is in this package: check it at each torch release.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib.util
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,8 +17,10 @@ import torch
 from memplan._base.patching import Function, after_import, wrap
 from memplan._base.sources import PACKAGE_FOLDER
 from memplan._formats.job import Outcome
+from memplan._native import _tracer
 from memplan._worker.compiler import cache, graph_trees, kernels, origins, timings, values
 from memplan._worker.compiler.state import state
+from memplan._worker.device.meta_kernels import with_python_kernels
 from memplan._worker.device.training import allow_dynamo_through
 
 __all__ = ["begin", "install", "state"]
@@ -49,6 +53,19 @@ def _skip_own_frames(convert: Any) -> None:
             return convert.ConvertFrameReturn()
         return compile_frame(wrapper, frame, *args)
 
+    wrap(convert, "_compile")(with_python_kernels)
+
+
+def _read_symbols_without_guards(_: Any) -> None:
+    """The choice of an attention backend reads symbolic shapes. The real choice does not specialise on them."""
+
+    def without_guards(read: Callable[[], None]) -> None:
+        shapes = getattr(torch._guards.detect_fake_mode(), "shape_env", None)
+        with shapes.suppress_guards() if shapes else contextlib.nullcontext():
+            read()
+
+    _tracer.read_symbols_within(without_guards)
+
 
 def _hook_inductor(hooks: dict[str, Function]) -> None:
     def guarded(hook: Function, module: Any) -> None:
@@ -66,7 +83,14 @@ def install() -> None:
     """Once in each process. It imports nothing of the compiler, which takes seconds."""
     after_import("torch._dynamo.eval_frame", _choose_stance)
     if not _obstacle():
-        _hook_inductor({"torch._dynamo.convert_frame": _skip_own_frames})
+        _hook_inductor(
+            {
+                "torch._dynamo": _read_symbols_without_guards,
+                "torch._dynamo.convert_frame": _skip_own_frames,
+                # A backward graph is compiled when it is first needed.
+                "torch._inductor.compile_fx": lambda module: wrap(module, "compile_fx_backward")(with_python_kernels),
+            }
+        )
         for part in (cache, graph_trees, kernels, origins, timings, values):
             _hook_inductor(part.HOOKS)
 

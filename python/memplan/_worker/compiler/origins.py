@@ -12,7 +12,7 @@ from memplan._base.sources import classify
 from memplan._native import _tracer
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
-_ROOT = re.compile(r"^\w+\[[^]]*\]")
+_ROOT = re.compile(r"^\w+(\['args'\])?\[[^]]*\](\.__\w+__)*")
 _CHILD = re.compile(r"\._modules\['([^']*)'\]|\[(\d+)\]")
 
 # The site and the module from which the running graph was called.

@@ -79,7 +79,8 @@ def _describe_rates(utilities: Any) -> None:
     import torch._utils_internal
 
     replace(torch._utils_internal, max_clock_rate=lambda: _MEGAHERTZ)
-    rebind(utilities.get_gpu_dram_gbps, lambda: torch.cuda.get_device_properties().memory_gb_per_second)
+    gpu: Any = torch.cuda.get_device_properties()
+    rebind(utilities.get_gpu_dram_gbps, lambda: gpu.memory_gb_per_second)
 
 
 HOOKS: dict[str, Function] = {

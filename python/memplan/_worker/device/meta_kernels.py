@@ -17,6 +17,21 @@ from memplan._native import _tracer
 _PRODUCTS = ("mm", "bmm", "addmm", "baddbmm")
 
 _kept = torch.library.Library("aten", "IMPL")
+_uncovered: list[Any] = []
+_covers: list[torch.library.Library] = []
+
+
+def with_python_kernels(work: Function, *args: Any, **kwargs: Any) -> Any:
+    """For the compiler, which has to see the kernels that it would in a real run. Only those take symbolic shapes."""
+    if _covers:
+        return work(*args, **kwargs)
+    _covers.append(library := torch.library.Library("aten", "IMPL"))
+    try:
+        for op in _uncovered:
+            library.impl(op, op.py_kernels[torch._C.DispatchKey.Meta], "Meta")
+        return work(*args, **kwargs)
+    finally:
+        _covers.pop()._destroy()
 
 
 def _has_native_shapes(name: str, has_cuda_kernel: bool) -> bool:
@@ -43,9 +58,12 @@ def install() -> None:
         packet, _, overload = name.partition(".")
         if packet in _PRODUCTS and overload.startswith("dtype"):
             continue
-        if hasattr(torch.ops.aten, packet) and not _has_native_shapes(f"aten::{name}", f"aten::{name}" in cuda_ops):
+        if hasattr(torch.ops.aten, packet):
             op = getattr(getattr(torch.ops.aten, packet), overload or "default")
-            _kept.impl(op, op.py_kernels[torch._C.DispatchKey.Meta], "Meta")
+            if _has_native_shapes(f"aten::{name}", f"aten::{name}" in cuda_ops):
+                _uncovered.append(op)
+            else:
+                _kept.impl(op, op.py_kernels[torch._C.DispatchKey.Meta], "Meta")
     for packet in _PRODUCTS:
         for overload in ("dtype", "dtype_out"):
             _kept.impl(f"{packet}.{overload}", functools.partial(_product_shape, getattr(torch, packet)), "Meta")

@@ -30,7 +30,10 @@ _library = torch.library.Library("aten", "IMPL")
 
 
 def _sparse(indices: Tensor, values: Tensor, like: Tensor, is_coalesced: bool) -> Tensor:
-    return torch.sparse_coo_tensor(indices, values, like.shape, is_coalesced=is_coalesced, check_invariants=False)
+    sizes = like.sparse_dim(), like.dense_dim(), like.shape
+    options = {"dtype": values.dtype, "layout": like.layout, "device": values.device, "is_coalesced": is_coalesced}
+    made: Tensor = torch.ops.aten._sparse_coo_tensor_with_dims_and_tensors(*sizes, indices, values, **options)
+    return made
 
 
 def _assign(target: Tensor, indices: Tensor, values: Tensor, like: Tensor) -> Tensor:
@@ -71,7 +74,7 @@ def _mask(dense: Tensor, mask: Tensor) -> Tensor:
 
 
 def _multiply(left: Tensor, right: Tensor, *, out: Tensor) -> Tensor:
-    sparse, factor = (left, right) if left.is_sparse else (right, left)
+    sparse, factor = (left, right) if isinstance(left, Tensor) and left.is_sparse else (right, left)
     if isinstance(factor, Tensor) and factor.dim():
         _refuse("aten::mul")
     if out is sparse:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from memplan._base.patching import Function
+from memplan._base.patching import Function, after_import
 from memplan._native import _tracer
 from memplan._worker.stand_ins import flash_kernels
 from memplan._worker.stand_ins.flash_kernels import Attention
@@ -35,12 +35,31 @@ def _unstacked(operands: list[Tensor]) -> list[Tensor]:
     return operands if len(operands) == 3 else [*operands[:-1], *operands[-1].unbind(-3)]
 
 
+# As in the real package, the kernels are ops. So torch.compile keeps them in its graph.
+_tracer.let_through("flash_stand_in::")
+
+
+@torch.library.custom_op("flash_stand_in::forward", mutates_args=())
+def _forward_op(q: Tensor, k: Tensor, v: Tensor, call: list[int]) -> tuple[Tensor, Tensor, Tensor]:
+    return flash_kernels.forward(Attention.from_numbers(call), q, k, v)
+
+
+@torch.library.custom_op("flash_stand_in::backward", mutates_args=("gradients",))
+def _backward_op(saved: list[Tensor], gradients: list[Tensor], call: list[int]) -> None:
+    flash_kernels.backward(Attention.from_numbers(call), saved, gradients)
+
+
+@_forward_op.register_fake
+def _(q: Tensor, k: Tensor, v: Tensor, call: list[int]) -> tuple[Tensor, Tensor, Tensor]:
+    return *flash_kernels.results_for(call[0], q, v), flash_kernels.random_state_for(call[0], q)
+
+
 class _Attend(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Attention, bounds: list[Tensor], *operands: Tensor) -> tuple[Tensor, Tensor]:
         given = _unstacked(list(operands))
         q, k, v = map(_usable, given)
-        out, sums, random_state = flash_kernels.forward(call, q, k, v)
+        out, sums, random_state = _forward_op(q, k, v, call.as_numbers())
         ctx.call, ctx.operands = call, len(operands)
         ctx.save_for_backward(q, k, v, out, sums, random_state, *bounds)
         ctx.mark_non_differentiable(sums)
@@ -53,7 +72,7 @@ class _Attend(torch.autograd.Function):
         results = [torch.empty_like(each) for each in saved[: 3 if apart == 2 else apart]]
         if apart < 2:
             results.append(saved[2].new_empty(*saved[2].shape[:-2], 3 - apart, *saved[2].shape[-2:]))
-        flash_kernels.backward(ctx.call, [*saved, _usable(gradient)], results)
+        _backward_op([*saved, _usable(gradient)], results, ctx.call.as_numbers())
         padding = -gradient.shape[-1] % 8
         return None, None, *(each[..., : each.shape[-1] - padding] for each in results)
 
@@ -72,7 +91,11 @@ def _function(version: int, operands: tuple[str, ...], packing: tuple[str, ...] 
         if given.get("block_table") is not None or (given.get("return_attn_probs") and given.get("dropout_p")):
             _refuse_inference()
         bounds = [given[name] for name in packing if name.startswith("cu_")]
-        longest = [int(given[name]) for name in packing if name.startswith("max_")] or [0]
+        longest = [
+            given[name].item() if torch.is_tensor(given[name]) else given[name]
+            for name in packing
+            if name.startswith("max_")
+        ] or [0]
         call = Attention(
             version=version,
             causal=bool(given.get("causal")),
@@ -89,6 +112,7 @@ def _function(version: int, operands: tuple[str, ...], packing: tuple[str, ...] 
         return out
 
     attend.__signature__ = signature  # type: ignore[attr-defined]
+    after_import("torch._dynamo", lambda dynamo: dynamo.allow_in_graph(attend))
     return attend
 
 

@@ -6,6 +6,7 @@ Tensors are [batch, tokens, heads, width], or [tokens, heads, width] for sequenc
 from __future__ import annotations
 
 import dataclasses
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -38,6 +39,14 @@ class Attention:
     sequences: int = 0
     longest_query: int = 0
     longest_key: int = 0
+
+    def as_numbers(self) -> list[int]:
+        values = [getattr(self, field.name) for field in dataclasses.fields(self)]
+        return [int(each) if isinstance(each, bool) else each for each in values]
+
+    @classmethod
+    def from_numbers(cls, numbers: list[Any]) -> Attention:
+        return cls(**{field.name: each for field, each in zip(dataclasses.fields(cls), numbers, strict=True)})
 
     def sizes(self, q: Tensor, k: Tensor) -> tuple[int, int, int]:
         """The number of sequences, and the most queries and keys that one has."""
@@ -92,11 +101,19 @@ def _split_workspace(call: Attention, q: Tensor, k: Tensor) -> list[int]:
     return [rows * _FLOAT, rows * _width_2(q) * _FLOAT] if splits > 1 else []
 
 
+def results_for(version: int, q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    out = torch.empty_like(q) if version == 2 else q.new_empty(*q.shape[:-1], v.shape[-1])
+    return out, q.new_empty(*q.shape[:-3], q.shape[-2], q.shape[-3], dtype=torch.float32)
+
+
+def random_state_for(version: int, q: Tensor) -> Tensor:
+    return q.new_empty(2 if version == 2 else 0, dtype=torch.int64)
+
+
 def forward(call: Attention, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the result, each row's log-sum-exp, and the state of the random generator, which only version 2 has."""
     _check(call, q, k)
-    out = torch.empty_like(q) if call.version == 2 else q.new_empty(*q.shape[:-1], v.shape[-1])
-    sums = q.new_empty(*q.shape[:-3], q.shape[-2], q.shape[-3], dtype=torch.float32)
+    out, sums = results_for(call.version, q, v)
     if call.version == 2:
         workspace = _split_workspace(call, q, k)
     else:
@@ -104,7 +121,7 @@ def forward(call: Attention, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, T
         workspace = [4 + 16 * _round_up(call.sequences, 4)] * (call.causal or call.windowed or q.dim() == 3)
     name = f"flash_attn_{call.version}::forward"
     record_kernel(name, reads=[q, k, v], writes=[out, sums], workspace=workspace, flops=call.flops(q, k))
-    return out, sums, q.new_empty(2 if call.version == 2 else 0, dtype=torch.int64)
+    return out, sums, random_state_for(call.version, q)
 
 
 def _backward_workspace_2(call: Attention, q: Tensor, k: Tensor) -> list[int]:
