@@ -23,7 +23,9 @@ from memplan._tracing.script import trace_script
 from memplan._tracing.settings import parse_settings
 
 DATA = Path(__file__).parents[1] / "tests/data"
-SUITES = {"workloads": "peaks.json", "held_out": "held_out_peaks.json", "stacks": "stacks_peaks.json"}
+SUITES = {"workloads": "peaks.json"} | {
+    name: f"{name}_peaks.json" for name in ("held_out", "stacks", "stacks_held_out", "compiled_held_out")
+}
 
 
 def predict(suite: str, gpu: str, job: str, truth: dict[str, Any]) -> Report:

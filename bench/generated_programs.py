@@ -13,7 +13,6 @@ import multiprocessing
 import os
 import sys
 import threading
-from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
@@ -39,13 +38,21 @@ class Child(threading.local):
 
     pool: ProcessPoolExecutor | None = None
 
-    def run(self, function: Callable[[int], list[Trial]], seed: int) -> list[Trial]:
+    def _try(self, device: str, measures: list[str] | None, seed: int) -> list[Trial] | None:
         self.pool = self.pool or ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         try:
-            return self.pool.submit(function, seed).result()
+            return self.pool.submit(run_seed, device, measures, seed).result()
         except BrokenProcessPool:
             self.pool = None
-            return [Trial(Program.draw(seed), ("unknown",), "crashed", "its process died, perhaps of an earlier seed")]
+            return None
+
+    def run(self, device: str, measures: list[str] | None, seed: int) -> list[Trial]:
+        if (trials := self._try(device, measures, seed)) is not None:
+            return trials
+        # torch 2.11 itself crashes on a hook for a tensor that was written through a view.
+        if self._try(device, [], seed) is None:
+            return [Trial(Program.draw(seed), (), "invalid", "its process dies with no plan")]
+        return [Trial(Program.draw(seed), ("unknown",), "crashed", "its process died, perhaps of an earlier seed")]
 
 
 def main() -> int:
@@ -57,17 +64,16 @@ def main() -> int:
     parser.add_argument("--measures", nargs="+", choices=MEASURES, help="only the runs that have one of these")
     parser.add_argument("--show", type=int, metavar="SEED")
     options = parser.parse_args()
-    run = functools.partial(run_seed, options.device, options.measures)
     trials: list[Trial] = []
     if options.show is not None:
         print(Program.draw(options.show), Program.draw(options.show).source(), sep="\n\n")
-        trials = run(options.show)
+        trials = run_seed(options.device, options.measures, options.show)
         for trial in trials:
             print(trial, *([trial.detail] if trial.verdict in ("crashed", "invalid") else []), sep="\n")
     else:
         with ThreadPoolExecutor(options.jobs) as threads:
             seeds = range(options.seed, options.seed + options.programs)
-            for found in threads.map(functools.partial(Child().run, run), seeds):
+            for found in threads.map(functools.partial(Child().run, options.device, options.measures), seeds):
                 trials += found
                 for failure in (trial for trial in found if trial.is_failure):
                     print(failure, flush=True)

@@ -151,10 +151,16 @@ def test_graph_trees_replay_and_branch(trace):
 
 @compiles
 @pytest.mark.libraries
-@pytest.mark.parametrize("job", ["compiled_blocks_checkpointed", "compiled_flex_attention", "captured_step"])
-def test_a_recorded_job_has_its_real_peaks(memplan_cli, job):
-    real = json.loads((ROOT / "tests/data/stacks_peaks.json").read_text())["workloads"][job]["default"]
-    report = memplan_cli("trace", "--gpu", "h100", ROOT / "bench/jobs/stacks.py", job).report
+@pytest.mark.parametrize(
+    ("suite", "job"),
+    [
+        *(("stacks", job) for job in ("compiled_blocks_checkpointed", "compiled_flex_attention", "captured_step")),
+        *(("compiled_held_out", job) for job in ("ddp_of_4", "torchao_adamw_8bit", "gpt2_odd_vocabulary")),
+    ],
+)
+def test_a_recorded_job_has_its_real_peaks(memplan_cli, suite, job):
+    real = json.loads((ROOT / f"tests/data/{suite}_peaks.json").read_text())["workloads"][job]["default"]
+    report = memplan_cli("trace", "--gpu", "h100", ROOT / f"bench/jobs/{suite}.py", job).report
     assert report["peak_allocated"] == pytest.approx(real["peak_allocated"], rel=2e-3)
     assert report["peak_reserved"] == pytest.approx(real["peak_reserved"], rel=1e-2)
 

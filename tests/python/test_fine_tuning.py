@@ -37,6 +37,18 @@ def test_a_recorded_job_has_its_real_peaks(memplan_cli, job):
     assert bool(report["peak_paged"]) == (job == "trl_sft_qlora")
 
 
+@pytest.mark.parametrize(
+    ("job", "variant"),
+    [("sparse_adagrad", "default"), ("deepspeed_zero3_of_8", "capped"), ("published_nf4_qwen", "starved")],
+)
+def test_a_later_recording_fits_or_fails_as_it_did(memplan_cli, job, variant):
+    real = recording("stacks_held_out", job, variant)
+    budget = ("--budget", real["cap"]) if "cap" in real else ()
+    script = ROOT / "bench/jobs/stacks_held_out.py"
+    report = memplan_cli("trace", "--gpu", "h100", *budget, script, job, status=int(real["out_of_memory"])).report
+    assert report["peak_reserved"] == pytest.approx(real["peak_reserved"], rel=5e-3)
+
+
 def test_paged_state_is_shown_and_is_not_the_allocator_s(trace):
     outcome = trace("""
         import bitsandbytes

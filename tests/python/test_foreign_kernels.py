@@ -7,6 +7,12 @@ from pathlib import Path
 
 import pytest
 from memplan import Plan
+from memplan._formats.job import ScriptProgram
+from memplan._formats.measurements import Platform
+from memplan._torch.versions import installed_versions
+from memplan._tracing import calibration
+from memplan._tracing.probe import Probe
+from memplan._tracing.settings import parse_settings
 
 CUSTOM_OP = """
     @torch.library.custom_op("demo::double", mutates_args=(), device_types="cuda")
@@ -173,18 +179,26 @@ EXTENSION = """
       const at::Tensor scratch = at::empty({8 * x.numel()}, x.options());
       return at::empty({2 * x.numel()}, x.options());
     }
-    TORCH_LIBRARY(demo, m) { m.def("twice(Tensor x) -> Tensor"); m.impl("twice", c10::DispatchKey::CUDA, twice); }
+    TORCH_LIBRARY(demo, m) { m.def("twice(Tensor x) -> Tensor"); m.impl("twice", c10::DispatchKey::DEVICE, twice); }
     PYBIND11_MODULE(demo_kernels, m) {
-      m.def("launch", [](const at::Tensor& x, int copies, double) { return std::tuple(twice(x), x, copies + 1); });
+      m.def("launch", [](const at::Tensor& x, int copies, double, const std::string& mode) { return std::tuple(twice(x), x, copies + 1, mode); });
     }
 """
 
 
-@pytest.mark.gpu
-def test_a_compiled_extension_is_measured_and_then_traced(memplan_cli, write_script):
+class ProbeOfTheCpu(Probe):
+    """Its measurements count as an H100's."""
+
+    platform = Platform("NVIDIA H100 80GB HBM3", *installed_versions())
+
+    def __init__(self, compare_on):
+        super().__init__("cpu")
+
+
+def test_a_compiled_extension_is_measured_and_then_traced(memplan_cli, write_script, torch_device, monkeypatch):
     from torch.utils import cpp_extension
 
-    Path("demo_kernels.cpp").write_text(EXTENSION)
+    Path("demo_kernels.cpp").write_text(EXTENSION.replace("DEVICE", torch_device.type.upper()))
     includes = [f"-I{each}" for each in (*cpp_extension.include_paths(), sysconfig.get_path("include"))]
     libraries = [f"-L{cpp_extension.TORCH_LIB_PATH}", "-lc10", "-ltorch_cpu", "-ltorch_python"]
     command = [
@@ -204,10 +218,14 @@ def test_a_compiled_extension_is_measured_and_then_traced(memplan_cli, write_scr
         import demo_kernels
         x = torch.empty(MIB, device="cuda")
         for rate in (0.1, 0.2):
-            made, same, count = demo_kernels.launch(x, 2, rate)
-            assert (made.shape, same is x, count) == ((2 * MIB,), True, 3)
+            made, same, count, mode = demo_kernels.launch(x, 2, rate, '50% "fast"')
+            assert (made.shape, same is x, count, mode) == ((2 * MIB,), True, 3, '50% "fast"')
         assert torch.ops.demo.twice(made).shape == (4 * MIB,)
     """)
     assert "memplan calibrate" in memplan_cli("trace", script, status=2).stderr
-    memplan_cli("calibrate", script, json_report=False)
+    if torch_device.type == "cuda":
+        memplan_cli("calibrate", script, json_report=False)
+    else:
+        monkeypatch.setattr(calibration, "Probe", ProbeOfTheCpu)
+        calibration.calibrate(ScriptProgram.parse([script]), parse_settings("h100", None, ""), print)
     assert memplan_cli("trace", script).report["peak_requested"] == (1 + 2 + 16 + 4) * 4 << 20

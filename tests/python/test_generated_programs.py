@@ -7,7 +7,7 @@ import torch
 from generated.habits import HABITS
 from generated.measures import MEASURES
 from generated.program import SETUP, Program
-from generated.trial import first_difference, table, trials_of
+from generated.trial import first_difference, magnifies_rounding, table, trials_of
 from memplan._executor.activations import _Trip
 from memplan._executor.chunk import Chunk
 from memplan._executor.cpu_update import CpuUpdate
@@ -43,6 +43,17 @@ def test_a_seeded_sample_is_equal_or_refused(torch_device):
     for measure in MEASURES:
         verdicts = collections.Counter(trial.verdict for trial in trials if trial.measures == (measure,))
         assert verdicts["equal"] > verdicts.total() / 3, measure
+
+
+def test_a_weight_that_is_frozen_with_a_zeroed_gradient_is_updated_after_the_backward_pass():
+    program = Program(462, {"freeze": 2, "zero_in_place": 0, "backward_pre_hooks": SETUP}, "adamw")
+    assert {trial.verdict for trial in trials_of(program, CPU, ["update_in_backward"])} == {"equal"}
+
+
+def test_only_a_program_that_diverges_is_called_unstable():
+    habits = {"two_backward_passes": 0, "optimizer_made_again": 2, "two_forward_passes": 0}
+    for program, is_unstable in ((Program(1291, habits, "momentum"), True), (Program(0, {}, "momentum"), False)):
+        assert magnifies_rounding(program, CPU, program.run(CPU)) == is_unstable
 
 
 @pytest.mark.parametrize("name", sorted(HABITS))

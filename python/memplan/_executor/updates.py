@@ -171,9 +171,11 @@ class Updates:
             self._leave(chunk, chunk.send_gradients())
 
     def _must_wait_for_step(self, chunk: Chunk) -> bool:
-        """Whether anything but this optimizer's update may still want the gradients."""
+        """Whether anything but this optimizer's update may still want the gradients, or the old weights."""
         is_wanted = any(member.is_shared or member.gradient_is_held() for member in chunk.members)
-        if is_wanted or has_step_hooks(self._optimizer):
+        # A frozen weight that still has a gradient is updated too, and nothing shows when the backward pass is past it.
+        updates_frozen = any(not each.parameter.requires_grad and each.has_gradient() for each in chunk.members)
+        if is_wanted or updates_frozen or has_step_hooks(self._optimizer):
             self._postponed.add(chunk)
         return chunk in self._postponed
 

@@ -52,11 +52,16 @@ class Program:
             if step == script.step:
                 HABITS[name].begin(script)
 
-    def run(self, device, measures=()):
-        """Everything that the program observes. It computes in float64, unless it uses autocast, which ignores that."""
+    def run(self, device, measures=(), nudged=False):
+        """Everything that the program observes. It computes in float64, unless it uses autocast, which ignores that.
+
+        With `nudged`, each weight starts as the next larger float.
+        """
         torch.manual_seed(self.seed)
         dtype = torch.float32 if any(HABITS[name].needs_exact for name in self.habits) else torch.float64
         script = Script(device, dtype, self.optimizer)
+        for weight in script.model.parameters() if nudged else ():
+            weight.data.nextafter_(weight.data + 1)
         # The model's weights are far smaller than any that a real plan would move.
         with script.cleanup, warnings.catch_warnings(), mock.patch.object(structure, "_SMALLEST_PAGED_BYTES", 0):
             warnings.simplefilter("ignore")

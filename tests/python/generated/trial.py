@@ -18,7 +18,7 @@ _ROUNDING = 1e-8  # in float64
 class Trial:
     program: Program
     measures: tuple[str, ...]
-    verdict: str  # equal, refused, different or crashed; or invalid, if the program fails with no plan
+    verdict: str  # equal, refused, unstable, different or crashed; or invalid, if the program fails with no plan
     detail: str = ""
 
     @property
@@ -48,15 +48,23 @@ def first_difference(found, expected, tolerance):
     return ""
 
 
+def magnifies_rounding(program, device, expected):
+    """Whether, with no plan, a change in the weights' last bit grows past the tolerance, as when training diverges."""
+    return bool(first_difference(program.run(device, nudged=True), expected, _ROUNDING))
+
+
 def _trial(program, device, measures, expected):
+    is_exact = set(measures) <= set(EXACT)
     try:
         found = program.run(device, measures)
         # This is the first read of a tensor that the program only kept, so it may be refused too.
-        difference = first_difference(found, expected, 0 if set(measures) <= set(EXACT) else _ROUNDING)
+        difference = first_difference(found, expected, 0 if is_exact else _ROUNDING)
     except MemplanError as refusal:
         return Trial(program, measures, "refused", str(refusal))
     except Exception:
         return Trial(program, measures, "crashed", traceback.format_exc())
+    if difference and not is_exact and magnifies_rounding(program, device, expected):
+        return Trial(program, measures, "unstable", difference)
     return Trial(program, measures, "different" if difference else "equal", difference)
 
 
@@ -66,7 +74,7 @@ def trials_of(program, device, only=None):
         expected = program.run(device)
     except Exception:
         return [Trial(program, (), "invalid", traceback.format_exc())]
-    chosen = [measures for measures in program.measure_sets() if not only or set(only) & set(measures)]
+    chosen = [measures for measures in program.measure_sets() if only is None or set(only) & set(measures)]
     return [_trial(program, device, measures, expected) for measures in chosen]
 
 
@@ -76,10 +84,11 @@ def table(trials):
     for trial in (each for each in trials if each.measures):
         for row in (trial.measures[0] if len(trial.measures) == 1 else "mixed", "all"):
             counts[row][trial.verdict] += 1
-    lines = [f"{'measure':20}{'runs':>7}{'equal':>7}{'refused':>16}{'different':>11}{'crashed':>9}"]
+    lines = [f"{'measure':20}{'runs':>7}{'equal':>7}{'refused':>16}{'unstable':>10}{'different':>11}{'crashed':>9}"]
     for row in (each for each in (*MEASURES, "mixed", "all") if each in counts):
         count, runs = counts[row], counts[row].total()
         refused = f"{count['refused']} ({count['refused'] / runs:.1%})"
-        lines.append(f"{row:20}{runs:7}{count['equal']:7}{refused:>16}{count['different']:11}{count['crashed']:9}")
+        others = f"{count['unstable']:10}{count['different']:11}{count['crashed']:9}"
+        lines.append(f"{row:20}{runs:7}{count['equal']:7}{refused:>16}{others}")
     invalid = sum(trial.verdict == "invalid" for trial in trials)
     return "\n".join([*lines, f"{invalid} programs fail with no plan too, and were left out."])

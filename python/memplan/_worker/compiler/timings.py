@@ -5,6 +5,7 @@ A timing here allocates what the real one does. Where its result decides the pro
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,9 @@ from memplan._worker.compiler.state import state
 
 # A typical boost clock. With the memory's rate, it decides which small products are worth timing.
 _MEGAHERTZ = 1980
+# It only picks the likely outcome of a timing. It agrees with the three choices that an H100 made for GPT-2's logits.
+_MISALIGNED_SLOWDOWN = 5
+_SECTOR_BYTES = 32
 
 
 def _time(benchmarker: Any, run: Callable[[], object], *_: Any, **__: Any) -> float:
@@ -45,18 +49,40 @@ def _decide(likely: Outcome) -> bool:
     return taken == "rewritten"
 
 
+def _example_of(size: Any) -> int:
+    """Reading a symbol's example adds no guard. One that depends on data has none."""
+    return int((size.node.hint or 1) if isinstance(size, torch.SymInt) else size)
+
+
+def _has_dense_rows(matrix: torch.Tensor) -> bool:
+    return _example_of(matrix.stride(-1)) == 1
+
+
+def _padding_pays(padding: Any, match: Any, left: torch.Tensor, right: torch.Tensor) -> bool:
+    """cuBLAS's fast kernels need the rows of each operand and of the result to start on 16 bytes."""
+    size = left.element_size()
+    rows, depth, columns = map(_example_of, (*left.shape[-2:], right.shape[-1]))
+    row_lengths = [depth if _has_dense_rows(left) else rows, columns if _has_dense_rows(right) else depth, columns]
+    uses_tensor_cores = left.dtype != torch.float32 or torch.backends.cuda.matmul.fp32_precision == "tf32"
+    if not uses_tensor_cores or not any(length * size % 16 for length in row_lengths):
+        return False
+    moved = 0
+    for name, operand, shape in (("mat1", left, (rows, depth)), ("mat2", right, (depth, columns))):
+        if any(length * size % 16 for length in shape) and not padding.should_exclude_padding_time(match, name):
+            # Copying a transposed operand reads a whole sector for each element.
+            moved += math.prod(shape) * (size + (size if _has_dense_rows(operand) else _SECTOR_BYTES))
+    gpu: Any = torch.cuda.get_device_properties()
+    product_seconds = size * rows * depth * columns / (gpu.half_tflops * 1e12)
+    copy_seconds = moved / (gpu.memory_gb_per_second * 1e9)
+    return bool(product_seconds + copy_seconds < _MISALIGNED_SLOWDOWN * product_seconds)
+
+
 def _decide_padding(padding: Any) -> None:
     @wrap(padding, "_should_pad")
     def _(should_pad: Function, match: Any, left: Any, right: Any, *args: Any, **kwargs: Any) -> Any:
         def is_faster(_: Function, key: str, *__: float) -> bool:
-            # cuBLAS's fast kernels need the rows of each operand and of the result to start on 16 bytes.
-            inner = [each.shape[-1] if each.stride(-1) == 1 else each.shape[-2] for each in (left, right)]
-            lengths = padding.realize_symbols([*inner, right.shape[-1]])
-            is_misaligned = any(length * left.element_size() % 16 for length in lengths)
-            uses_tensor_cores = left.dtype != torch.float32 or torch.backends.cuda.matmul.fp32_precision == "tf32"
-            padding.set_cached_should_pad(
-                key, pads := _decide("rewritten" if is_misaligned and uses_tensor_cores else "plain")
-            )
+            pads = _decide("rewritten" if _padding_pays(padding, match, left, right) else "plain")
+            padding.set_cached_should_pad(key, pads)
             return pads
 
         undo = intercept(padding, "is_padded_faster", is_faster)

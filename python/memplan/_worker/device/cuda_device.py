@@ -82,6 +82,7 @@ def describe(gpu: GpuProfile) -> None:
         shared_memory_per_multiprocessor=shared + 1024,
         L2_cache_size=_CACHE_MIB.get(gpu.name.partition("-")[0], max(_CACHE_MIB.values())) << 20,
         memory_gb_per_second=gpu.memory_gb_per_second,
+        half_tflops=gpu.half_tflops,
         is_integrated=0,
         is_multi_gpu_board=0,
         gcnArchName=gpu.device_name,
@@ -136,7 +137,7 @@ def _patch_runtime() -> None:
         _initialized=True,
         _is_in_bad_fork=lambda: False,
         _exchange_device=_select_device,
-        _maybe_exchange_device=_select_device,
+        _maybe_exchange_device=lambda index: _select_device(index),  # Dynamo tells the two apart
         _get_device_properties=lambda _: _properties,
         is_available=lambda: True,
         device_count=_tracer.device_count,

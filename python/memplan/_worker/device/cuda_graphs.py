@@ -55,7 +55,7 @@ def as_in_capture(pool: PoolId) -> Iterator[None]:
 
 
 class CUDAGraph:
-    def __init__(self, keep_graph: bool = False) -> None:
+    def __init__(self, keep_graph: bool = False, num_rng_states: int = 8) -> None:
         self._pool: PoolId | None = None
         self._steps = 0
 

@@ -115,5 +115,7 @@ def install(gpu: GpuProfile, settings: Callable[[], str]) -> None:
         _accelerator_getMemoryInfo=memory.free_and_total,
         _accelerator_setAllocatorSettings=_set_allocator_settings,
     )
+    # Dynamo reads attributes that torch has put on the original.
+    vars(_use_mem_pool).update(vars(torch.cuda.use_mem_pool) | vars(_use_mem_pool))
     for module in (torch.cuda, torch.cuda.memory):
         replace(module, mem_get_info=memory.free_and_total, MemPool=MemPool, use_mem_pool=_use_mem_pool)

@@ -12,6 +12,7 @@ import json
 import sys
 import types
 from typing import Any
+from urllib.parse import quote, unquote
 
 import torch
 
@@ -64,6 +65,11 @@ def _rebuild(described: Any, tensors: list[torch.Tensor]) -> Any:
     return (list if kind == "list" else tuple)(_rebuild(each, tensors) for each in held)
 
 
+def _as_text(described: Any) -> str:
+    """The cache's notation has no way to write a quotation mark inside a text."""
+    return quote(json.dumps(described, separators=(",", ":")), safe="{}[]:,")
+
+
 def _refuse(function: str, *_: Any) -> None:
     _tracer.refuse(
         f"{function} is a compiled CUDA kernel with no shape rule: run `memplan calibrate` on the script, on a GPU. Or "
@@ -76,12 +82,12 @@ def _traced(name: str, function: Function) -> Function:
         if not device_tensors(args, kwargs):
             return function(*args, **kwargs)
         operands: list[torch.Tensor] = []
-        arguments = json.dumps(_describe([args, kwargs], operands))
+        arguments = _as_text(_describe([args, kwargs], operands))
         with torch.no_grad():
             made, result = torch.ops.extension.call.default(name, arguments, operands)
         # Which operands it writes to is not known. Integers are usually lengths and indices, which it only reads.
         record_kernel(name, writes=[each for each in operands if each.is_floating_point()], is_exact=True)
-        return _rebuild(json.loads(result), [*operands, *made])
+        return _rebuild(json.loads(unquote(result)), [*operands, *made])
 
     return call
 
@@ -96,13 +102,18 @@ def guard(module: types.ModuleType, file: str) -> None:
 
 def _run(function: str, arguments: str, operands: list[torch.Tensor]) -> tuple[list[torch.Tensor], str]:
     module, _, name = function.rpartition(".")
-    args, kwargs = _rebuild(json.loads(arguments), operands)
+    args, kwargs = _rebuild(json.loads(unquote(arguments)), operands)
     tensors = list(operands)
     result = _describe(getattr(sys.modules[module], name)(*args, **kwargs), tensors)
     made = tensors[len(operands) :]
     if {each.untyped_storage().data_ptr() for each in made if each.numel()} & {each.data_ptr() for each in operands}:
         raise Unsupported("a compiled kernel that returns a view of its operand needs an adapter")
-    return made, json.dumps(result)
+    return made, _as_text(result)
+
+
+def run_on(device: torch.device) -> None:
+    """For the probe, which makes the real calls."""
+    _library.impl("call", _run, device.type.upper())
 
 
 @functools.cache
@@ -116,4 +127,3 @@ def load(file: str, name: str) -> None:
 
 
 _library.impl("call", _refuse, "Meta")
-_library.impl("call", _run, "CUDA")

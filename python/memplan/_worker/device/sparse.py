@@ -59,17 +59,13 @@ def _add(left: Tensor, right: Tensor, *, alpha: Any = 1, out: Tensor) -> Tensor:
     if out is not left:
         out.resize_as_(left).copy_(left)
     values = right._values().contiguous()
-    # Entries that are not merged are scaled first, and then added one by one.
-    workspace = [] if right.is_coalesced() else [_INDEX_BYTES * right._nnz(), *[values.nbytes] * (alpha != 1)]
-    record_kernel("aten::add", reads=[right._indices(), values], writes=[out], workspace=workspace)
+    record_kernel("aten::add", reads=[right._indices(), values], writes=[out])
     return out
 
 
 def _mask(dense: Tensor, mask: Tensor) -> Tensor:
     indices, values = mask._indices().clone(), dense.new_empty(mask._values().shape)
-    # It multiplies the chosen rows by a mask of ones.
-    workspace = [values.nbytes, values.nbytes]
-    record_kernel("aten::sparse_mask", reads=[dense, indices], writes=[values], workspace=workspace)
+    record_kernel("aten::sparse_mask", reads=[dense, indices], writes=[values], workspace=[values.nbytes])
     return _sparse(indices, values, mask, mask.is_coalesced())
 
 

@@ -68,9 +68,10 @@ def main(channel: Channel, device: str) -> None:
     except MemplanError as error:
         channel.send(Problem.of(error))
         return
-    from memplan._worker.device import meta_kernels
+    from memplan._worker.device import extensions, meta_kernels
 
     meta_kernels.install()
+    extensions.run_on(torch.device(device))
     with contextlib.suppress(EOFError):
         while True:
             channel.send(_measure(device, channel.receive(MeasureCall)))
