@@ -56,7 +56,7 @@ class _Launchers:
 
     def torchrun(self, api: Any) -> None:
         @wrap(api, "launch_agent")
-        def _(_: Function, config: Any, entrypoint: Any, args: list[Any]) -> None:
+        def _(_: Function, config: Any, entrypoint: Any, args: list[Any], **__: Any) -> None:
             if getattr(entrypoint, "__name__", "") == "run_script_path":
                 entrypoint = sys.executable
             if not isinstance(entrypoint, str):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -15,8 +16,9 @@ class Versions(NamedTuple):
     cudnn: str
 
 
+@functools.cache
 def installed_versions() -> Versions:
-    # Not torch.backends.cudnn.version(), which the virtual device answers.
+    """Call it once before the virtual device starts, which would answer with the cuDNN that it models."""
     cudnn = getattr(torch._C, "_cudnn", None)
     release = torch.__version__.partition("+")[0]
     return Versions(release, torch.version.cuda or "", str(cudnn.getVersionInt() if cudnn else ""))

@@ -54,6 +54,7 @@ def take_over(gpu: GpuProfile) -> None:
     from memplan._worker import compiler
     from memplan._worker.device import install_device
 
+    installed_versions()
     _tracer.start(gpu, False, None)
     _tracer.locate_sources(classify)
     install_device(gpu)

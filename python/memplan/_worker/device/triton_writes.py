@@ -23,7 +23,10 @@ def _analyse(kernel: Any, arguments: dict[str, Any]) -> list[str]:
             name: torch.empty(2, dtype=value.dtype) if isinstance(value, torch.Tensor) else value
             for name, value in arguments.items()
         }
-        written = triton_kernel_wrap.identify_mutated_tensors(kernel, blanks, {})
+        table = triton_kernel_wrap.kernel_side_table
+        written = triton_kernel_wrap.get_mutated_tensors(
+            table.add_kernel(kernel), table.add_constant_args({}), blanks, {}
+        )
     # The analysis does not look inside descriptors and tuples.
     nested = [
         name
