@@ -25,8 +25,12 @@ def shell_sessions():
                 yield pytest.param(page, from_config, marks=marks, id=page.stem + "-config" * from_config)
 
 
+def needs_libraries(example):
+    return "examples/llama" in example.source or "config.json" in example.source
+
+
 def commands_of(page, from_config):
-    return [each for each in manual.shell_examples(page) if ("examples/llama" in each.source) == from_config]
+    return [each for each in manual.shell_examples(page) if needs_libraries(each) == from_config]
 
 
 @pytest.mark.parametrize(("page", "from_config"), list(shell_sessions()))

@@ -11,6 +11,7 @@ from generated.trial import first_difference, magnifies_rounding, table, trials_
 from memplan._executor.activations import _Trip
 from memplan._executor.chunk import Chunk
 from memplan._executor.cpu_update import CpuUpdate
+from memplan._executor.fallbacks.tiles import _Stopped
 from memplan._executor.spent import Spent
 from memplan._executor.tiled_loss import Loss
 from memplan._executor.weights import Pager
@@ -48,6 +49,15 @@ def test_a_seeded_sample_is_equal_or_refused(torch_device):
 def test_a_weight_that_is_frozen_with_a_zeroed_gradient_is_updated_after_the_backward_pass():
     program = Program(462, {"freeze": 2, "zero_in_place": 0, "backward_pre_hooks": SETUP}, "adamw")
     assert {trial.verdict for trial in trials_of(program, CPU, ["update_in_backward"])} == {"equal"}
+
+
+def test_a_tile_that_is_stopped_inside_the_script_s_checkpoint_leaves_no_hook_behind(monkeypatch):
+    # Python 3.12 keeps the exception in a cycle. This keeps it under any Python.
+    kept = []
+    monkeypatch.setattr(_Stopped, "__init__", lambda stopped, _: kept.append(stopped))
+    program = Program(361, {"call_counter": 2, "own_checkpoint": SETUP}, "adamw")
+    assert not first_difference(program.run(CPU, ["micro_batches"]), program.run(CPU), 1e-8)
+    assert kept
 
 
 def test_only_a_program_that_diverges_is_called_unstable():

@@ -20,5 +20,5 @@ class Versions(NamedTuple):
 def installed_versions() -> Versions:
     """Call it once before the virtual device starts, which would answer with the cuDNN that it models."""
     cudnn = getattr(torch._C, "_cudnn", None)
-    release = torch.__version__.partition("+")[0]
+    release = str(torch.__version__).partition("+")[0]
     return Versions(release, torch.version.cuda or "", str(cudnn.getVersionInt() if cudnn else ""))

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
@@ -103,6 +104,8 @@ class Guard(TorchDispatchMode):
         except _Stopped as stopped:
             if stopped.args[0] is not self:
                 raise
+            # A checkpoint() of the script's that it went through keeps its hooks on for as long as that frame lives.
+            traceback.clear_frames(stopped.__traceback__)
 
 
 def _attributes_of(module: nn.Module) -> dict[str, Any]:
