@@ -14,12 +14,18 @@ namespace {
 
 constexpr std::size_t kMaxLength = 4096;
 
-// Accepted by PyTorch, and without effect on where blocks go.
+// Accepted by PyTorch, and without effect on where the GPU's blocks go.
 constexpr auto kNeutralKeys = std::to_array<std::string_view>({
     "release_lock_on_cudamalloc",
+    "release_lock_on_hipmalloc",
+    "expandable_segments_reserve",
+    "expandable_segments_reserve_by_class",
     "throw_on_cudamalloc_oom",
     "graph_capture_record_stream_reuse",
     "pinned_use_cuda_host_register",
+    "pinned_use_hip_host_register",
+    "pinned_free_catch_all",
+    "pinned_reserve_segment_size_mb",
     "pinned_num_register_threads",
     "pinned_use_background_threads",
 });

@@ -49,8 +49,9 @@ std::optional<std::size_t> recorded_failure(const Trace& trace) {
   if (trace.recorded.addresses.empty()) return std::nullopt;
   for (std::size_t i = trace.events.size(); i-- > 0;) {
     const Event& event = trace.events[i];
-    if (event.kind == EventKind::kAlloc && trace.recorded.addresses[event.allocation] == 0)
-      return i;
+    if (event.kind != EventKind::kAlloc || trace.recorded.addresses[event.allocation] != 0)
+      continue;
+    if (!trace.allocations[event.allocation].optional) return i;
   }
   return std::nullopt;
 }

@@ -27,7 +27,7 @@ struct Diagnosis {
 
 Diagnosis diagnose(const Trace& trace, const Placement& placement, std::size_t event);
 
-// The event at which a real run last ran out of memory.
+// The event at which a real run last ran out of memory, unless it survived that.
 std::optional<std::size_t> recorded_failure(const Trace& trace);
 
 }  // namespace memplan

@@ -70,6 +70,10 @@ std::map<Address, HistoryEntry> first_blocks(const History& history) {
   return blocks;
 }
 
+// A run that makes this many requests after a failure has survived it. An exception's handler may
+// make a few, to tell the other ranks for example.
+constexpr std::size_t kRequestsOfASurvivor = 16;
+
 class Builder {
  public:
   Builder(Trace& trace, const History& history) : trace_(trace), history_(history) {}
@@ -94,6 +98,9 @@ class Builder {
       follow(entries[i], next, completes);
     }
     for (; mark != marks.end(); ++mark) add(mark->kind);
+    if (last_failure_ && trace_.allocations.size() - *last_failure_ > kRequestsOfASurvivor) {
+      trace_.allocations[*last_failure_].optional = true;
+    }
   }
 
  private:

@@ -54,6 +54,8 @@ void install_generic_kernels() {
   for (const std::string_view name : cuda_op_names()) {
     if (const auto op = find_op(name)) trace_generically(*op);
   }
+  // It is declared as the same on every device, but launches a kernel itself.
+  if (const auto op = find_op("aten::mode.values")) trace_generically(*op);
   // Whatever else a CUDA build has registered must not run either.
   auto& dispatcher = c10::Dispatcher::singleton();
   for (const c10::OperatorName& name :

@@ -72,6 +72,9 @@ c10::Stack call_with(const OpTraits& op, Arguments arguments, c10::Device device
       stack.push_back(substituted(arguments[i], device, substitute));
     }
   }
+  // A kernel with several out= tensors returns references to them, after torch has emptied the
+  // stack. NOLINTNEXTLINE(performance-unnecessary-copy-initialization)
+  const c10::Stack kept = stack;
   op.handle.callBoxed(stack);
   return stack;
 }

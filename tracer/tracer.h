@@ -22,6 +22,7 @@ struct Options {
   GpuProfile gpu = find_gpu("h100");
   Routing routing = Routing::kBalanced;
   MeasurementLookup find_measurement{};
+  int cudnn = 0;  // the installed version; 0 stands for the one that this torch release ships with
 };
 
 TorchVersion torch_version();

@@ -69,10 +69,12 @@ py::dict recorded_crisis(const Trace& trace) {
   std::size_t peak = 0;
   for (std::size_t i = 0; i < trace.events.size() && !failure; ++i) {
     const Event& event = trace.events[i];
-    if (event.kind == EventKind::kFree) live.add(-trace.allocations[event.allocation].bytes);
-    if (event.kind != EventKind::kAlloc) continue;
-    live.add(trace.allocations[event.allocation].bytes);
-    if (live.current == live.peak) peak = i;
+    if (event.kind != EventKind::kAlloc && event.kind != EventKind::kFree) continue;
+    const Allocation& allocation = trace.allocations[event.allocation];
+    // In a real run, an optional request is one that failed.
+    if (allocation.optional && !trace.recorded.addresses.empty()) continue;
+    live.add(event.kind == EventKind::kAlloc ? allocation.bytes : -allocation.bytes);
+    if (event.kind == EventKind::kAlloc && live.current == live.peak) peak = i;
   }
   const std::size_t event = failure.value_or(peak);
   Gauge reserved;

@@ -15,10 +15,11 @@ namespace {
 
 using tracer::recorder;
 
-void start(const py::object& gpu, bool worst_routing, std::optional<py::function> find) {
+void start(const py::object& gpu, bool worst_routing, std::optional<py::function> find, int cudnn) {
   tracer::start({.gpu = to_profile(gpu),
                  .routing = worst_routing ? tracer::Routing::kWorst : tracer::Routing::kBalanced,
-                 .find_measurement = find ? lookup_through(std::move(*find)) : nullptr});
+                 .find_measurement = find ? lookup_through(std::move(*find)) : nullptr,
+                 .cudnn = cudnn});
 }
 
 void label(const std::string& category,

@@ -76,6 +76,7 @@ def test_gpu_arrays_are_shared_with_torch_and_cupy_in_stream_order():
         assert float(theirs.sum()) == 499_500 and from_dlpack(theirs).ptr == array.ptr
     assert from_dlpack(types.SimpleNamespace(__cuda_array_interface__=theirs.__cuda_array_interface__)).ptr == array.ptr
     assert source.__dlpack_device__() == (3, 0) and np.from_dlpack(source).ctypes.data == source.ptr
+    assert torch.from_dlpack(source).data_ptr() == source.ptr
     assert np.from_dlpack(array, device="cpu").sum() == 499_500
 
 

@@ -62,15 +62,15 @@ def test_export_clear_and_import(memplan_cli):
 
 
 def test_a_calibrated_profile_serves_an_unknown_card_and_travels(memplan_cli, trace):
-    name = profile_name("NVIDIA RTX A6000", 51_033_931_776)
-    card = dataclasses.replace(find_gpu("h100"), name=name, device_name="NVIDIA RTX A6000", total_memory=1 << 30)
+    name = profile_name("NVIDIA RTX A9000", 51_033_931_776)
+    card = dataclasses.replace(find_gpu("h100"), name=name, device_name="NVIDIA RTX A9000", total_memory=1 << 30)
     Cache().store([], [card])
     memplan_cli("cache", "export", "team.json", json_report=False)
     Cache().clear()
-    assert "unknown GPU" in trace(SCRIPT, gpu="RTX A6000", status=2).stderr
+    assert "unknown GPU" in trace(SCRIPT, gpu="RTX A9000", status=2).stderr
     memplan_cli("cache", "import", "team.json", json_report=False)
-    outcome = trace('assert "A6000" in torch.cuda.get_device_name()\n' + SCRIPT, gpu="RTX A6000")
-    assert (outcome.report["gpu"], outcome.report["limit"]) == ("rtxa6000-48gb", card.total_memory - card.context)
+    outcome = trace('assert "A9000" in torch.cuda.get_device_name()\n' + SCRIPT, gpu="RTX A9000")
+    assert (outcome.report["gpu"], outcome.report["limit"]) == ("rtxa9000-48gb", card.total_memory - card.context)
     assert outcome.assumes("left in the cache")
 
 

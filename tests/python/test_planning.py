@@ -411,3 +411,16 @@ def test_running_needs_a_gpu(write_script):
         check=False,
     )
     assert done.returncode == 2 and "needs a GPU" in done.stderr
+
+
+def test_a_page_is_written_when_no_plan_fits_a_run_that_is_too_close_to_call(memplan_cli, write_script):
+    script = write_script("""
+        data = torch.empty(torch.cuda.mem_get_info()[0] - 200 * MIB, dtype=torch.uint8, device="cuda")
+        model = nn.Linear(64, 64).cuda()
+        optimizer = torch.optim.SGD(model.parameters())
+        for _ in range(3):
+            model(torch.randn(8, 64, device="cuda")).sum().backward()
+            optimizer.step()
+    """)
+    outcome = memplan_cli("plan", "--exact", "--gpu", "l4", "-o", "plan.json", "--html", "page.html", script, status=1)
+    assert "No plan fits" in outcome.stdout and "DOES NOT FIT" in Path("page.html").read_text()

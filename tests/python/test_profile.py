@@ -170,3 +170,6 @@ def test_the_lightning_callback():
     assert (callback.predicted.verdict, callback.measured.steps) == ("fits", 3)
     with pytest.raises(memplan.DoesNotFit):
         fit(memplan.LightningCallback(gpu="h100", budget="10MiB"))
+    with pytest.warns(UserWarning, match="memplan could not") as warned:
+        fit(callback := memplan.LightningCallback(gpu="no such card"))
+    assert sum("unknown GPU" in str(each.message) for each in warned) == 2 and callback.measured is None

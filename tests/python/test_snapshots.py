@@ -173,3 +173,25 @@ def test_fuzzed_snapshots_are_explained_or_refused():
         except BadInput:
             outcomes.add("refused")
     assert outcomes == {True, "refused"}
+
+
+def test_a_failure_that_the_run_survived_is_not_its_verdict(memplan_cli):
+    data = snapshot("healthy")
+    history = data["device_traces"][0]
+    failure = {"action": "oom", "size": 200 << 30, "stream": 0, "device_free": 1 << 30, "frames": []}
+    history.insert(len(history) // 2, failure)
+    healthy = memplan_cli("explain", saved(snapshot("healthy"))).report
+    survivor = memplan_cli("explain", saved(data))
+    assert (survivor.report["cause"], survivor.report["allocated"]) == (None, healthy["allocated"])
+    assert survivor.assumes("ran out of memory once and went on")
+    assert memplan_cli("replay", "run.pickle").report["verdict"] == "fits"
+    history.append(failure)
+    assert memplan_cli("explain", saved(data), status=1).assumes("once and went on")
+
+
+def test_the_settings_in_effect_count_as_well_as_the_last_that_were_set(memplan_cli):
+    data = snapshot("expandable")
+    data["allocator_settings"] |= {"PYTORCH_CUDA_ALLOC_CONF": "", "max_split_size": 512 << 20}
+    data["allocator_settings"]["roundup_power2_divisions"]["32768"] = 4
+    allocator = memplan_cli("replay", saved(data), status=3).report["allocator"]
+    assert allocator.startswith("expandable_segments:True,max_split_size_mb:512,roundup_power2_divisions:[1:0,")

@@ -85,7 +85,9 @@ py::capsule to_dlpack(DeviceView view, std::optional<std::intptr_t> stream,
   if (device.ordinal() >= 0) view.array.memory()->uses().add_unknown(device);
 
   const auto finish = [&]<class Managed>(std::unique_ptr<Export<Managed>> exported) {
-    exported->managed.dl_tensor.device = {static_cast<DLDeviceType>(type), index};
+    // torch.from_dlpack refuses pinned memory's own type, so it goes as the CPU's unless asked for.
+    const bool as_cpu = type == kDLCUDAHost && !wanted;
+    exported->managed.dl_tensor.device = {as_cpu ? kDLCPU : static_cast<DLDeviceType>(type), index};
     if constexpr (requires { exported->managed.flags; }) {
       exported->managed.flags |= copies ? DLPACK_FLAG_BITMASK_IS_COPIED : 0;
     }

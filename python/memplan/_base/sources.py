@@ -8,7 +8,7 @@ import sysconfig
 
 from memplan._base.text import printable
 
-_INSTALLED = re.compile(r".*/(?:site|dist)-packages/(.*)", re.DOTALL)
+_INSTALLED = re.compile(r"(?:.*/)?(?:site|dist)-packages/(.*)", re.DOTALL)
 PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _MACHINERY = (sysconfig.get_path("stdlib") + os.sep, PACKAGE_FOLDER, "<frozen ")
 # What torch.compile generates: a graph's code, or a file that is named by a hash.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand
@@ -11,16 +11,14 @@ from typer.core import TyperCommand
 from memplan._base.errors import BadInput
 from memplan._base.sizes import parse_count
 from memplan._cli import options
-from memplan._cli.outputs import Outputs, finish
-from memplan._formats import codec
+from memplan._cli.outputs import Outputs, conclude_sweep, finish
 from memplan._formats.job import Settings
 from memplan._formats.report import MaximumReport
-from memplan._reports.report import Report
-from memplan._reports.text import render_maximum, render_sweep
+from memplan._reports.text import render_maximum
 from memplan._tracing.commands import CommandTracer
 from memplan._tracing.configs import ATTENTIONS, OPTIMIZERS, read_config, report_config
 from memplan._tracing.settings import parse_settings
-from memplan._tracing.sweeps import PLACE_OF_SIZE, gpu_names, largest, largest_for_command, sweep_of
+from memplan._tracing.sweeps import PLACE_OF_SIZE, gpu_names, largest, largest_for_command
 
 Config = Annotated[str, typer.Argument(metavar="CONFIG", help="A config.json, a model's folder, or a hub name.")]
 Batch = Annotated[str, typer.Option(metavar="N", help="The batch size: rows in each forward pass.")]
@@ -48,12 +46,6 @@ RemoteCode = Annotated[
     bool,
     typer.Option("--trust-remote-code", help="Run the Python in the model's folder, if transformers lacks its type."),
 ]
-Gpus = Annotated[
-    str | None,
-    typer.Option(
-        metavar="NAMES", help="One GPU, a list such as h100,a100-40gb, or all. Default: the local GPU, else h100."
-    ),
-]
 
 
 def _each_gpu(
@@ -62,16 +54,9 @@ def _each_gpu(
     each = [parse_settings(name, budget, allocator, steps, routing) for name in gpu_names(gpus)]
     if each[0].steps is None:
         raise BadInput("--steps all is for scripts: give a number")
-    if each[1:] and outputs != Outputs(outputs.json):
-        raise BadInput("a sweep over GPUs writes only --json: name one GPU")
+    if each[1:]:
+        outputs.check_for_sweep()
     return each
-
-
-def _conclude_sweep(reports: list[Report], json: Path | None) -> NoReturn:
-    sweep = sweep_of([report._data for report in reports])
-    if json:
-        codec.save(json, sweep)
-    finish(render_sweep(sweep), sweep.verdict)
 
 
 def estimate(
@@ -90,7 +75,7 @@ def estimate(
     liger: Liger = False,
     compiled: Compile = False,
     images: Images = 0,
-    gpu: Gpus = None,
+    gpu: options.Gpus = None,
     budget: options.Budget = None,
     allocator: options.Allocator = None,
     steps: options.Steps = "3",
@@ -123,7 +108,7 @@ def estimate(
     )
     reports = [report_config(model, settings, rows, length) for settings in each]
     if reports[1:]:
-        _conclude_sweep(reports, json)
+        conclude_sweep(reports, json)
     outputs.conclude(reports[0])
 
 
@@ -170,7 +155,7 @@ def maximum(
     liger: Liger = False,
     compiled: Compile = False,
     images: Images = 0,
-    gpu: Gpus = None,
+    gpu: options.Gpus = None,
     budget: options.Budget = None,
     allocator: options.Allocator = None,
     steps: options.Steps = "3",
@@ -222,7 +207,7 @@ def maximum(
         )
         reports = [largest(model, settings, given.get("batch"), given.get("seq"), unit) for settings in each]
     if reports[1:]:
-        _conclude_sweep(reports, json)
+        conclude_sweep(reports, json)
     outputs.save(reports[0])
     answer = reports[0]._data
     assert isinstance(answer, MaximumReport)

@@ -24,6 +24,12 @@ Gpu = Annotated[
         metavar="NAME", help="The GPU to predict for, such as h100 or a100-40gb. Default: the local GPU, else h100."
     ),
 ]
+Gpus = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAMES", help="One GPU, a list such as h100,a100-40gb, or all. Default: the local GPU, else h100."
+    ),
+]
 Budget = Annotated[str | None, typer.Option(metavar="SIZE", help="A cap on reserved memory, such as 24GiB or 90%.")]
 Allocator = Annotated[
     str | None,

@@ -11,8 +11,11 @@ import typer
 
 from memplan._base.errors import BadInput
 from memplan._base.files import check_writable
+from memplan._formats import codec
 from memplan._formats.common import Verdict
 from memplan._reports.report import Report
+from memplan._reports.text import render_sweep
+from memplan._tracing.sweeps import sweep_of
 
 _EXIT_STATUS = {"fits": 0, "does_not_fit": 1, "too_close": 3}
 
@@ -38,6 +41,13 @@ def finish(text: object, verdict: Verdict) -> NoReturn:
     raise typer.Exit(_EXIT_STATUS[verdict])
 
 
+def conclude_sweep(reports: list[Report], json: Path | None) -> NoReturn:
+    sweep = sweep_of([report._data for report in reports])
+    if json:
+        codec.save(json, sweep)
+    finish(render_sweep(sweep), sweep.verdict)
+
+
 @dataclasses.dataclass(frozen=True)
 class Outputs:
     """The files that a command was asked for."""
@@ -51,6 +61,10 @@ class Outputs:
     def checked(self, source: Path) -> Outputs:
         check_outputs(source, *vars(self).values())
         return self
+
+    def check_for_sweep(self) -> None:
+        if self != Outputs(self.json):
+            raise BadInput("a sweep over GPUs writes only --json: name one GPU")
 
     def save(self, report: Report) -> None:
         for path, save in (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from pathlib import Path
 from typing import Annotated
 
@@ -9,20 +10,21 @@ import typer
 
 from memplan._base.errors import BadInput
 from memplan._cli import options
-from memplan._cli.outputs import Outputs
+from memplan._cli.outputs import Outputs, conclude_sweep
 from memplan._formats import codec
 from memplan._formats.job import ScriptProgram
 from memplan._formats.plan import PlanData
 from memplan._tracing.calibration import calibrate
 from memplan._tracing.commands import CommandTracer
 from memplan._tracing.settings import DEFAULT_STEPS, parse_settings
+from memplan._tracing.sweeps import gpu_names
 from memplan._tracing.world import NODE_SIZE
 
 
 def trace(
     script: options.Script,
     arguments: options.ScriptArguments = None,
-    gpu: options.Gpu = None,
+    gpu: options.Gpus = None,
     budget: options.Budget = None,
     allocator: options.Allocator = None,
     steps: options.Steps = str(DEFAULT_STEPS),
@@ -52,11 +54,16 @@ def trace(
     Example: memplan trace --gpu h100 torchrun --nproc-per-node 8 train.py
     """
     loaded = codec.load(plan, PlanData) if plan else None
-    settings = parse_settings(gpu or (loaded.gpu if loaded else None), budget, allocator, steps, routing, eager)
+    names = gpu_names(gpu or (loaded.gpu if loaded else None))
+    settings, *others = (parse_settings(name, budget, allocator, steps, routing, eager) for name in names)
     program = ScriptProgram.parse([script, *(arguments or [])])
     outputs = Outputs(json, html, save_trace, save_snapshot, save_perfetto).checked(Path(program.argv[0]))
     if world_size is not None and (plan or measure):
         raise BadInput("--plan and --measure are for one GPU: leave them out, or see `memplan parallel`")
+    if others:
+        outputs.check_for_sweep()
+        if measure or keep_files:
+            raise BadInput("--measure and --keep-files are for one GPU: name one")
     if measure:
         calibrate(program, settings, options.tell, loaded)
     tracer = CommandTracer(
@@ -69,4 +76,8 @@ def trace(
         nccl_memory=nccl_memory,
         ranks=rank or [],
     )
+    if others:
+        conclude_sweep(
+            [dataclasses.replace(tracer, settings=each).report(program) for each in (settings, *others)], json
+        )
     outputs.conclude(tracer.report(program))

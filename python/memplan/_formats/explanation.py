@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
 from msgspec import Struct
 
 from memplan._formats.codec import Document
 from memplan._formats.common import Place, Site, Size
 from memplan._formats.report import Cause, Growth, WhatIf
+
+ExplainedCause = Literal[Cause, "capped", "outside_allocator", "unknown"]
 
 
 class LineTotal(Site, frozen=True, kw_only=True):
@@ -36,7 +40,8 @@ class Explanation(Document, frozen=True, kw_only=True):
     TELLTALE = "held_open"
 
     out_of_memory: bool
-    cause: Cause | None
+    cause: ExplainedCause | None
+    reason: str = ""
     place: Place
     requested: int
     allocated: int

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from memplan._base.allocator_settings import allocator_from
 from memplan._base.text import printable
 from memplan._formats.trace_properties import properties_of, update_properties
-from memplan._gpus.catalog import choose_gpu
+from memplan._gpus.catalog import choose_gpu, name_for_card
 from memplan._native import _core, _tracer
 from memplan._reports.prediction import build_report
 from memplan._reports.report import Report
@@ -39,7 +39,10 @@ def limit_of(device: torch.device) -> int | None:
 
 
 def gpu_name(device: torch.device) -> str | None:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else None
+    if device.type != "cuda":
+        return None
+    card = torch.cuda.get_device_properties(device)
+    return name_for_card(card.name, 10 * card.major + card.minor, card.total_memory)
 
 
 class Recording:

@@ -2,19 +2,30 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
 from memplan._api.step import trace
-from memplan._base.errors import DoesNotFit, MemplanError
+from memplan._base.errors import DoesNotFit
 from memplan._hooks.profiler import Profiler
 from memplan._hooks.recording import gpu_name, limit_of
 from memplan._hooks.rehearsal import Rehearsal, inner_optimizer, unwrapped
 from memplan._reports.report import Report
+
+
+@contextlib.contextmanager
+def _only_warning(task: str) -> Iterator[None]:
+    """A fault in watching a run must not end the run."""
+    try:
+        yield
+    except Exception as error:
+        warnings.warn(f"memplan could not {task}: {error}", stacklevel=3)
 
 
 class Watcher:
@@ -30,14 +41,12 @@ class Watcher:
         self.measured: Report | None = None
 
     def _check(self, model: nn.Module, optimizer: Any, step: Rehearsal) -> None:
-        self._checks, device = False, next(model.parameters()).device
-        gpu, budget = self._options.get("gpu") or gpu_name(device), self._budget or limit_of(device)
-        try:
-            with unwrapped(model):
-                inner = inner_optimizer(optimizer)
-                self.predicted = trace(model, inner, step, gpu=gpu, budget=budget, steps=3)
-        except MemplanError as error:
-            warnings.warn(f"memplan could not check whether the run fits: {error}", stacklevel=2)
+        self._checks = False
+        with _only_warning("check whether the run fits"), unwrapped(model):
+            device = next(model.parameters()).device
+            gpu, budget = self._options.get("gpu") or gpu_name(device), self._budget or limit_of(device)
+            self.predicted = trace(model, inner_optimizer(optimizer), step, gpu=gpu, budget=budget, steps=3)
+        if self.predicted is None:
             return
         if self.predicted.verdict == "does_not_fit":
             raise DoesNotFit(repr(self.predicted))
@@ -45,7 +54,11 @@ class Watcher:
 
     def _start(self, model: nn.Module, optimizer: torch.optim.Optimizer | None) -> None:
         if self._steps and self._profile is None and self.measured is None:
-            self._profile = Profiler(model, optimizer, **self._options).__enter__()
+            profile = Profiler(model, optimizer, **self._options)
+            with _only_warning("record the run"):
+                self._profile = profile.__enter__()
+            if self._profile is None:
+                self._steps = 0
 
     def _end_step(self) -> None:
         if self._profile:
@@ -57,4 +70,5 @@ class Watcher:
         profile, self._profile = self._profile, None
         if profile:
             profile.__exit__(type(error), error, None)
-            self.measured = profile.report() if profile._recording else None
+            with _only_warning("report on the run"):
+                self.measured = profile.report() if profile._recording else None

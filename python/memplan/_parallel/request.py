@@ -13,7 +13,13 @@ from memplan._parallel.workload import Cluster
 from memplan._tracing.world import World
 
 # What a ring collective reaches over NVLink, in bytes a second: four fifths of the published one-way rate.
-_NVLINK = {"h100": 360e9, "h200": 360e9, "b200": 720e9, "a100": 240e9, "v100": 120e9}
+_NVLINK = {
+    **dict.fromkeys(("b200", "gb200", "b300"), 720e9),
+    **dict.fromkeys(("h100", "h200", "h20", "gh200"), 360e9),
+    **dict.fromkeys(("h800", "a800"), 160e9),
+    "a100": 240e9,
+    "v100": 120e9,
+}
 _NETWORK = 50e9
 
 
@@ -44,7 +50,7 @@ class Request:
         if mixed_precision == "float16":
             raise BadInput("a layout has no GradScaler, so it cannot use fp16 mixed precision: use bf16")
         gpu = settings.gpu
-        nvlink = None if "pcie" in gpu.name else _NVLINK.get(gpu.name.partition("-")[0])
+        nvlink = _NVLINK.get(gpu.name.partition("-")[0])
         return Request(
             settings,
             world,

@@ -8,6 +8,9 @@ from memplan._base.allocator_settings import EXPANDABLE
 from memplan._base.sizes import format_size
 from memplan._formats.report import Cause, WhatIf
 
+# The allocator rounds a request up to a segment by at most this much.
+SEGMENT_ROUNDING = 20 << 20
+
 
 @dataclasses.dataclass(frozen=True)
 class Shortage:

@@ -10,6 +10,7 @@ from memplan._formats.plan import PlannedOutcome
 from memplan._formats.report import Cause, Failure, Growth, LiveTensor, Peak, ReportData
 from memplan._formats.trace_properties import TraceProperties, properties_of
 from memplan._gpus.catalog import built_in_gpus
+from memplan._gpus.derived import is_derived
 from memplan._native import _core
 from memplan._reports.causes import Shortage, remedies
 from memplan._reports.findings import find_growth, what_ifs_of
@@ -21,7 +22,12 @@ def _assumptions(
     gpu: GpuProfile, predicted: _core.Prediction, allocator: str, budget: int | None, growth: Growth | None
 ) -> list[str]:
     found = []
-    if not gpu.measured:
+    if is_derived(gpu):
+        found.append(
+            f"The {gpu.name} profile is derived from its compute capability and size, with the context and the rates "
+            "of a similar card; `memplan calibrate` measures the card itself."
+        )
+    elif not gpu.measured:
         found.append(
             f"The {gpu.name} profile is unmeasured: its memory is from published figures and its context is an "
             f"estimate, together within {format_size(gpu.context_margin)}."

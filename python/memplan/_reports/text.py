@@ -16,6 +16,10 @@ _FILES_SHOWN = 12
 _CATEGORY_ORDER = (
     "parameters", "gradients", "optimizer_state", "activations", "temporaries", "workspace", "other", "fragmentation",
 )  # fmt: skip
+_LEGEND = (
+    "  Reserves: the peak with no limit. Needs: the least limit that the run survives. That is lower if emptying",
+    "  the cache helps, and can be higher with expandable segments, which count a whole request as new memory.",
+)
 
 
 def line_of(site: Site) -> str:
@@ -117,6 +121,7 @@ def what_if_lines(what_ifs: list[WhatIf], lower_bound: int | None) -> Iterator[s
         sizes = f"{format_size(row.peak_reserved):>11}{format_size(row.needed):>12}"
         yield f"  {name:32}{sizes}  {', '.join(marks)}".rstrip()
     yield f"  {'no fragmentation at all':43}{format_size(lower_bound):>12}"
+    yield from _LEGEND
 
 
 def _files(report: ReportData) -> Iterator[str]:
@@ -168,10 +173,12 @@ def render_maximum(report: MaximumReport, what: str) -> str:
 
 
 def render_sweep(sweep: Sweep) -> str:
-    lines = [f"{'gpu':16}{'limit':>12}{'needs':>12}"]
+    width = max(16, *(len(each.gpu) for each in sweep.reports))
+    lines = [f"{'gpu':{width}}{'limit':>12}{'needs':>12}{'reserves':>12}"]
     for each in sweep.reports:
         maximum = each.maximum if isinstance(each, MaximumReport) else 0
         outcome = f"at most {maximum:,}" if maximum else each.verdict.replace("_", " ")
-        sizes = f"{format_size(each.limit):>12}{format_size(each.needed or each.peak_reserved):>12}"
-        lines.append(f"{each.gpu:16}{sizes}  {outcome}")
-    return join_lines([*lines, *bullets("Assumptions", sweep.assumptions)])
+        needed = each.needed or next((row.needed for row in each.what_ifs if row.current), each.peak_reserved)
+        sizes = "".join(f"{format_size(size):>12}" for size in (each.limit, needed, each.peak.reserved))
+        lines.append(f"{each.gpu:{width}}{sizes}  {outcome}")
+    return join_lines([*lines, *_LEGEND, *bullets("Assumptions", sweep.assumptions)])

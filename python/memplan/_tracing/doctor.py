@@ -32,8 +32,8 @@ def _gpu() -> str:
     if local_gpu_name() is None:
         return "none, which only run, verify, calibrate and profile need"
     gpu, used = choose_gpu(None)[0], local_memory_in_use()
-    how = "a measured profile" if gpu.measured else "published figures; `memplan calibrate` measures it"
-    return f"{gpu.device_name}, with {format_size(used)} in use now, and {how}"
+    how = "a measured profile" if gpu.measured else f"the profile {gpu.name}; `memplan calibrate` measures it"
+    return f"{local_gpu_name()}, with {format_size(used)} in use now, and {how}"
 
 
 def _cache() -> str:

@@ -47,6 +47,10 @@ _STRAGGLER_SECONDS = 60
 _NEEDS_DRIVER = ("CUDA driver", "NVIDIA driver", "No CUDA GPUs", "no CUDA-capable", "active drivers", "libcuda")
 
 
+def _installed_cudnn() -> int:
+    return int(installed_versions().cudnn or 0)
+
+
 def take_over(gpu: GpuProfile) -> None:
     """Installs the virtual device. Libraries that look for a GPU when they are imported will find it."""
     check_torch()
@@ -54,8 +58,7 @@ def take_over(gpu: GpuProfile) -> None:
     from memplan._worker import compiler
     from memplan._worker.device import install_device
 
-    installed_versions()
-    _tracer.start(gpu, False, None)
+    _tracer.start(gpu, False, None, _installed_cudnn())
     _tracer.locate_sources(classify)
     install_device(gpu)
     compiler.install()
@@ -129,7 +132,7 @@ class Session:
         """Starts the trace afresh. Tensors that exist already are no part of it."""
         from memplan._native import _tracer
 
-        _tracer.start(self._gpu, self._settings.routing == "worst", self._find_measurement)
+        _tracer.start(self._gpu, self._settings.routing == "worst", self._find_measurement, _installed_cudnn())
 
     def _begin(self, start: JobFolder | None) -> None:
         take_over(self._gpu)

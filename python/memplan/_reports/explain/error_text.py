@@ -1,4 +1,4 @@
-"""Reads PyTorch's out-of-memory message, in each of its wordings."""
+"""Reads the figures of an out-of-memory message, in each wording of PyTorch's and of the libraries under it."""
 
 from __future__ import annotations
 
@@ -8,14 +8,13 @@ import re
 from collections.abc import Iterator
 
 from memplan._base.errors import BadInput
-from memplan._base.sources import describe_recorded
-from memplan._reports.causes import Shortage
+from memplan._reports.explain.tracebacks import Traceback, as_plain_frames, read_traceback
 
 _LONGEST_MESSAGE = 4000
 _LONGEST_TRACEBACK = 50_000
-_CONTEXT_ALLOWANCE = 1536 << 20
-_UNITS = {"bytes": 0, "B": 0, "KiB": 10, "MiB": 20, "GiB": 30, "TiB": 40}
-_SIZE = r"(\d{1,15}(?:\.\d{1,6})?)(bytes|[KMGT]iB|B)"
+_MOST_MESSAGES = 100
+_UNITS = {"bytes": 0, "B": 0, "KiB": 10, "MiB": 20, "GiB": 30, "TiB": 40, "EB": 60}
+_SIZE = r"(\d{1,15}(?:\.\d{1,6})?)(bytes|[KMGT]iB|EB|B)"
 _COLOUR = re.compile(r"\x1b\[[\d;]{0,20}m|\\n")
 _PREFIXES = (
     r"\[[^\]]{1,60}\]:?",  # torchrun
@@ -29,9 +28,8 @@ _RANK = re.compile(r"(?:rank|default|pid=) ?(\d+)|^ *(\d{1,5}): ")
 # Lines may wrap anywhere, even inside a word, so messages are matched with no white space in them.
 _SPACE = re.compile(r"[\s\u2502]+")
 _START = re.compile(r"Triedtoallocate|Allocationondevice")
-_FRAME = re.compile(r'File"([^"]{1,500})",line(\d{1,9})')
 _FIELDS = {
-    "requested": ("Triedtoallocate{}", "Requested:{}"),
+    "requested": ("Triedtoallocate(?:morethan)?{}", "Requested:{}"),
     "total": ("totalcapaci?tyof{}", ";{}totalcapacity", "Devicelimit:{}"),
     "free": ("ofwhich{}isfree", ";{}free", r"Free\(accordingtoCUDA\):{}"),
     "allocated": ("allocatedmemory{}isallocated", ";{}alreadyallocated", "Currentlyallocated:{}"),
@@ -40,18 +38,40 @@ _FIELDS = {
     "allowed": (r"[;.]{}allowed;", r"memoryfraction\):{}"),
     "process": ("thisprocesshas{}",),
 }
-_NO_FIGURES = {
-    "DefaultCPUAllocator": "that is the host's memory, not the GPU's",
-    "CUDAerror:outofmemory|_ALLOC_FAILED": "CUDA itself ran out, outside PyTorch's allocator, and gives no figures. "
-    "Most often another process fills the GPU: look at nvidia-smi",
+# On device 0, torch 2.3 ends its message at the device's number. A request of over 1 EB has no figures either.
+_ENDS_BY_ITSELF = re.compile(
+    rf"Triedtoallocate(?:morethan1EB|{_SIZE}\.GPU(?!.{{0,4}}has))|Allocationondevice(?!.{{0,4}}would)"
+)
+_OTHER_ALLOCATORS = {
+    "NCCL": r"NCCLWARN.{0,60}outofmemory|Cudafailure\d?'outofmemory'|FailedtoCUDAc?m?alloc",
+    "cuBLAS": r"(?:CU|HIP)BLAS_STATUS_ALLOC_FAILED",
+    "cuDNN": r"CUDNN_STATUS_(?:ALLOC|INTERNAL_ERROR_DEVICE_ALLOCATION)_FAILED",
+    "A CUDA library": r"(?:CUSOLVER_STATUS|CUSPARSE_STATUS|CUFFT)_ALLOC_FAILED|CURAND_STATUS_ALLOCATION_FAILED",
+    "The driver": r"(?:CUDA|HIP)(?:driver|runtime)?error:outofmemory|cudaruntimeerror\(2\)|\[CUDA\]:outofmemory"
+    r"|CUDA_ERROR_OUT_OF_MEMORY|(?:cuda|hip)Error(?:MemoryAllocation|OutOfMemory)",
 }
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Figures:
+    """What the allocator says of a request that it could not meet. None is for what this wording leaves out."""
+
+    requested: int
+    total: int
+    free: int
+    allocated: int
+    reserved: int | None
+    allowed: int | None  # by the memory fraction
+    process: int | None  # this one's size
+    processes: list[int]  # the sizes of those that the message does not call its own
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Message:
-    shortage: Shortage
-    line: str
-    library_line: str
+    requested: int = 0
+    figures: Figures | None = None
+    other_allocator: str = ""  # who ran out, if it was not PyTorch's allocator
+    traceback: Traceback
     assumptions: list[str]
 
 
@@ -64,14 +84,15 @@ def _streams(text: str) -> Iterator[tuple[str, str]]:
         if named := _RANK.search(prefix[0]):
             rank = named[1] or named[2]
         lines[rank].append(line[prefix.end() :])
-    return ((rank, _SPACE.sub("", "".join(own))) for rank, own in lines.items())
+    return ((rank, _SPACE.sub("", "".join(as_plain_frames(own)))) for rank, own in lines.items())
 
 
 def _bytes(match: re.Match[str]) -> int:
     return int(float(match[1]) * (1 << _UNITS[match[2]]))
 
 
-def _figures(message: str) -> dict[str, int]:
+def _figures(message: str) -> tuple[int, Figures | None]:
+    """The request, and the other figures if this wording has them."""
     found = {
         name: _bytes(match)
         for name, patterns in _FIELDS.items()
@@ -79,61 +100,63 @@ def _figures(message: str) -> dict[str, int]:
         if (match := re.search(pattern.format(_SIZE), message))
     }
     if missing := [name for name in ("requested", "total", "free", "allocated") if name not in found]:
+        if _ENDS_BY_ITSELF.match(message):
+            return found.get("requested", 0), None
         raise BadInput(f"the message is cut off, and lacks these figures: {', '.join(missing)}. Paste all of it")
-    return found
+    reserved = found["allocated"] + found["unallocated"] if "unallocated" in found else found.get("reserved")
+    if reserved is None and not message.startswith("Allocationondevice"):
+        raise BadInput("the message is cut off before it says how much is reserved. Paste all of it")
+    return found["requested"], Figures(
+        requested=found["requested"],
+        total=found["total"],
+        free=found["free"],
+        allocated=found["allocated"],
+        reserved=None if reserved is None else max(reserved, found["allocated"]),
+        allowed=found.get("allowed"),
+        process=found.get("process"),
+        processes=[_bytes(match) for match in re.finditer(rf"Process\d+has{_SIZE}", message)],
+    )
 
 
-def _shortage(message: str, notes: list[str]) -> Shortage:
-    found = _figures(message)
-    if "unallocated" not in found and "reserved" not in found:
-        if not message.startswith("Allocationondevice"):
-            raise BadInput("the message is cut off before it says how much is reserved. Paste all of it")
-        notes.append("This backend does not say how much it has reserved, so fragmentation cannot be seen.")
-    reserved = max(found["allocated"], found.get("reserved", found["allocated"] + found.get("unallocated", 0)))
-    # In a container, the driver lists this process under a number that it does not know as its own.
-    listed = [
-        size for match in re.finditer(rf"Process\d+has{_SIZE}", message) if (size := _bytes(match)) >= reserved * 0.99
-    ]
-    own = found.get("process", min(listed, default=None))
-    if own is None:
-        own = reserved + _CONTEXT_ALLOWANCE
-        notes.append("The message does not give this process's size, so up to 1.5 GiB is taken for its context.")
-    elif own - reserved > max(2 * _CONTEXT_ALLOWANCE, found["total"] // 10):
-        notes.append("Much of this process's memory is outside PyTorch: look for NCCL, JAX, TensorFlow or a decoder.")
-    limit = reserved + found["free"]
-    is_capped = found.get("allowed", limit) < limit
-    others = 0 if is_capped else max(0, found["total"] - found["free"] - own)
-    return Shortage(found["requested"], found["allocated"], reserved, found["allowed"] if is_capped else limit, others)
+def _traceback_before(stream: str, start: int) -> Traceback:
+    return read_traceback(stream[max(0, start - _LONGEST_TRACEBACK) : start])
 
 
-def _lines(traceback: str) -> tuple[str, str]:
-    user = library = ""
-    for file, number in _FRAME.findall(traceback.rpartition("Traceback(mostrecentcalllast)")[2]):
-        shown, role = describe_recorded(file.encode(errors="replace"))
-        if role == "user":
-            user, library = f"{shown}:{number}", ""
-        elif role == "library":
-            library = f"{shown}:{number}"
-    return user, library
+def _from_other_allocator(streams: list[tuple[str, str]]) -> Message | None:
+    for name, pattern in _OTHER_ALLOCATORS.items():
+        for _, stream in streams:
+            if match := re.search(pattern, stream):
+                size = re.search(rf"FailedtoCUDAc?m?alloc(?:async)?{_SIZE}", stream)
+                traceback = _traceback_before(stream, match.start())
+                return Message(
+                    requested=_bytes(size) if size else 0, other_allocator=name, traceback=traceback, assumptions=[]
+                )
+    return None
 
 
 def read_message(text: str) -> Message:
-    """The first whole message, if there are several."""
-    problem = None
+    """The first message that has all its figures, or else the first that has any."""
+    problem = brief = None
     streams = list(_streams(text))
+    has_several = sum(len(_START.findall(stream)) for _, stream in streams) > 1
     for rank, stream in streams:
-        starts = [match.start() for match, _ in zip(_START.finditer(stream), range(100), strict=False)]
+        starts = [match.start() for match, _ in zip(_START.finditer(stream), range(_MOST_MESSAGES), strict=False)]
         for start, end in zip(starts, [*starts[1:], len(stream)], strict=False):
-            notes = ["One message cannot show a leak. If the run fails only after many steps, explain a snapshot."]
             try:
-                shortage = _shortage(stream[start : min(end, start + _LONGEST_MESSAGE)], notes)
+                requested, figures = _figures(stream[start : min(end, start + _LONGEST_MESSAGE)])
             except BadInput as error:
                 problem = problem or error
                 continue
-            if sum(len(_START.findall(other)) for _, other in streams) > 1:
-                notes.append(f"Of the messages in the text, this is the first{f', from rank {rank}' if rank else ''}.")
-            return Message(shortage, *_lines(stream[max(0, start - _LONGEST_TRACEBACK) : start]), notes)
-    for pattern, meaning in _NO_FIGURES.items():
-        if not problem and any(re.search(pattern, stream) for _, stream in streams):
-            raise BadInput(meaning)
+            which = f"Of the messages in the text, this is the first{f', from rank {rank}' if rank else ''}."
+            traceback = _traceback_before(stream, start)
+            found = Message(
+                requested=requested, figures=figures, traceback=traceback, assumptions=[which] * has_several
+            )
+            if figures:
+                return found
+            brief = brief or found
+    if message := brief or (None if problem else _from_other_allocator(streams)):
+        return message
+    if not problem and any("DefaultCPUAllocator" in stream for _, stream in streams):
+        raise BadInput("that is the host's memory, not the GPU's")
     raise problem or BadInput('found no trace, snapshot or out-of-memory message ("Tried to allocate ...")')

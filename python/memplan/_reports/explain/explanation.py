@@ -10,31 +10,33 @@ from memplan._formats.explanation import Explanation, HeldSegment, HoldingBlock,
 from memplan._formats.gpu_profile import GpuProfile
 from memplan._formats.trace_properties import properties_of
 from memplan._native import _core
-from memplan._reports.causes import Shortage, remedies
+from memplan._reports.causes import SEGMENT_ROUNDING, Shortage, remedies
 from memplan._reports.explain.error_text import read_message
+from memplan._reports.explain.weighing import weigh
 from memplan._reports.findings import find_growth, what_ifs_of
 from memplan._reports.scenarios import scenario_for
 
 _BLOCKS_LISTED = 3
 _CARD_GIB = (4, 6, 8, 10, 11, 12, 16, 20, 24, 32, 40, 48, 64, 80, 96, 144, 180, 192, 288)
-# The allocator rounds a request up to a segment by at most this much.
-_SEGMENT_ROUNDING = 20 << 20
 
 
 def explain_text(text: str) -> Explanation:
     message = read_message(text)
-    shortage = message.shortage
+    notes = list(message.assumptions)
+    finding = weigh(message, notes)
+    shortage = finding.shortage
     return Explanation(
         out_of_memory=True,
-        cause=shortage.cause,
-        place=Place(step=None, line=message.line, library_line=message.library_line),
+        cause=finding.cause,
+        reason=finding.reason,
+        place=Place(step=None, line=message.traceback.line, library_line=message.traceback.library_line),
         requested=shortage.requested,
         allocated=shortage.allocated,
         reserved=shortage.reserved,
         limit=shortage.limit,
         other_processes=shortage.other_processes,
-        remedies=remedies(shortage.cause, None),
-        assumptions=message.assumptions,
+        remedies=finding.remedies,
+        assumptions=notes,
     )
 
 
@@ -52,7 +54,7 @@ def recorded_limit(trace: _core.Trace) -> RecordedLimit | None:
     crisis = _core.recorded_crisis(trace)
     if not crisis["failed"] or not crisis["peak_reserved"]:
         return None
-    if 0 <= (free := properties_of(trace).device_free) < crisis["requested"] + _SEGMENT_ROUNDING:
+    if 0 <= (free := properties_of(trace).device_free) < crisis["requested"] + SEGMENT_ROUNDING:
         return RecordedLimit(crisis["reserved"] + free, True, [])
     low, high = crisis["peak_reserved"], max(crisis["peak_reserved"], crisis["reserved"] + crisis["requested"])
     note = (

@@ -26,6 +26,9 @@ def _headline(found: Explanation) -> str:
         "fragmented": f"FRAGMENTED: {unused} is reserved and unused, but in no piece that holds {requested}.",
         "leaking": f"LEAKING: memory grew step by step, to {allocated} of the {limit} that it can have.",
         "another_process": f"ANOTHER PROCESS holds {others} or more of the GPU, leaving {limit}.",
+        "capped": f"CAPPED: {found.reason}",
+        "outside_allocator": f"OUTSIDE THE ALLOCATOR: {found.reason}",
+        "unknown": f"CANNOT TELL: {found.reason}",
     }[found.cause]
 
 
@@ -34,6 +37,8 @@ def _origin(site: Site) -> str:
 
 
 def _figures(found: Explanation) -> Iterator[str]:
+    if not (found.requested or found.allocated or found.reserved or line_of(found.place)):
+        return
     yield ""
     yield "At the failure" if found.out_of_memory else "At the peak"
     yield from place_lines(found.place)
@@ -53,7 +58,8 @@ def _holders(found: Explanation) -> Iterator[str]:
     if found.lines:
         yield from ("", "Lines that hold the most")
     for line in found.lines:
-        yield f"  {format_size(line.bytes):>11} in {line.blocks:>5,} blocks  {line.phase:10}{_origin(line)}"
+        blocks = "blocks" if line.blocks > 1 else "block"
+        yield f"  {format_size(line.bytes):>11} in {line.blocks:>5,} {blocks:8}{line.phase:10}{_origin(line)}"
     if found.held_open:
         yield from ("", "Segments that live blocks hold open")
     for segment in found.held_open[:_SEGMENTS_SHOWN]:

@@ -54,11 +54,28 @@ def _by_device(snapshot: JsonObject) -> dict[int, tuple[list[Any], list[Any]]]:
     return devices
 
 
+def _in_effect(recorded: JsonObject, text: str) -> str:
+    """`text` is only the last that was set, and torch lists the values in effect beside it."""
+    split, threshold, divisions = map(
+        recorded.get, ("max_split_size", "garbage_collection_threshold", "roundup_power2_divisions")
+    )
+    values: dict[str, object] = {
+        "expandable_segments": recorded.get("expandable_segments") is True,
+        "max_split_size_mb": split >> 20 if type(split) is int and 0 < split < _UNLIMITED else 0,
+        "garbage_collection_threshold": threshold if type(threshold) is float else 0,
+    }
+    if isinstance(divisions, dict) and any(each for each in divisions.values() if type(each) is int):
+        pairs = (f"{size}:{each}" for size, each in divisions.items() if type(size) is str and type(each) is int)
+        values["roundup_power2_divisions"] = f"[{','.join(pairs)}]"
+    added = (f"{key}:{value}" for key, value in values.items() if value and key not in text)
+    return ",".join(filter(None, (text, *added)))
+
+
 def _settings(snapshot: JsonObject, entries: list[Any], segments: list[Any]) -> tuple[str, list[str]]:
     recorded = snapshot.get("allocator_settings")
     text = recorded.get("PYTORCH_CUDA_ALLOC_CONF") if isinstance(recorded, dict) else None
     notes = []
-    if isinstance(text, str) and text.isprintable():
+    if isinstance(recorded, dict) and isinstance(text, str) and (text := _in_effect(recorded, text)).isprintable():
         try:
             _core.check_allocator(text)
             return text, []
@@ -88,6 +105,10 @@ def _device_trace(snapshot: JsonObject, entries: list[Any], segments: list[Any])
         )
     elif inherits:
         notes.append("The history starts in the middle of the run, so an earlier peak may have been higher.")
+    failures = sum(entry.get("action") == "oom" for entry in entries)
+    if survived := failures - _core.recorded_crisis(trace)["failed"]:
+        times = f"{survived:,} times" if survived > 1 else "once"
+        notes.append(f"The run ran out of memory {times} and went on, as cuDNN or a search for a batch size does.")
     if inherits and not segments:
         notes.append("Blocks that outlive the whole history are missing, so every figure is a lower bound.")
         unexplained = _UNLIMITED

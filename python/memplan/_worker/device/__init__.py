@@ -5,12 +5,20 @@ from __future__ import annotations
 import functools
 
 from memplan._formats.gpu_profile import GpuProfile
-from memplan._worker.device import cuda_device, cuda_graphs, foreign_kernels, meta_kernels, serialization, sparse
+from memplan._worker.device import (
+    cuda_device,
+    cuda_graphs,
+    cuda_queries,
+    foreign_kernels,
+    meta_kernels,
+    serialization,
+    sparse,
+)
 
 
 @functools.cache
 def _patch_torch() -> None:
-    for part in (cuda_device, cuda_graphs, foreign_kernels, meta_kernels, serialization, sparse):
+    for part in (cuda_device, cuda_graphs, cuda_queries, foreign_kernels, meta_kernels, serialization, sparse):
         part.install()
 
 

@@ -19,11 +19,32 @@ _CUDA = 1  # c10::DeviceType::CUDA
 _SHARED_KIB = {(7, 0): 96, (7, 5): 64, (8, 0): 163, (8, 7): 163, (9, 0): 227, (10, 0): 227, (10, 3): 227}
 # The L2 cache. The compiler allocates as much when it times a kernel, so an unknown GPU is taken to have the largest.
 _CACHE_MIB = {
-    "h100": 50, "h200": 60, "b200": 126, "a100": 40, "l4": 48, "l40s": 96, "a10g": 6, "t4": 4,
-    "rtx3090": 6, "rtx4090": 72, "rtx5090": 96,
+    "a10": 6, "a100": 40, "a100pcie": 40, "a10g": 6, "a30": 24, "a40": 6, "a800": 40, "b200": 126, "b300": 126,
+    "gb200": 126, "gh200": 60, "h100": 50, "h100nvl": 60, "h100pcie": 50, "h20": 60, "h200": 60, "h200nvl": 60,
+    "h800": 50, "l20": 96, "l4": 48, "l40": 96, "l40s": 96, "rtx2080ti": 6, "rtx3060": 3, "rtx3070": 4, "rtx3080": 5,
+    "rtx3080ti": 6, "rtx3090": 6, "rtx3090ti": 6, "rtx4060": 24, "rtx4060ti": 32, "rtx4070": 36, "rtx4070super": 48,
+    "rtx4070ti": 48, "rtx4070tisuper": 48, "rtx4080": 64, "rtx4080super": 64, "rtx4090": 72, "rtx5000ada": 64,
+    "rtx5060ti": 32, "rtx5070": 48, "rtx5070ti": 48, "rtx5080": 64, "rtx5090": 96, "rtx6000ada": 96, "rtx8000": 6,
+    "rtxa4000": 4, "rtxa5000": 6, "rtxa6000": 6, "rtxpro6000": 128, "rtxpro6000server": 128, "t4": 4, "v100": 6,
+    "v100pcie": 6,
 }  # fmt: skip
 _RNN_MODES = ("RNN_RELU", "RNN_TANH", "LSTM", "GRU")
-_properties = types.SimpleNamespace()
+# A profile has no such figures. The clocks, in kHz, and the bus's width, in bits, are an H100's.
+_TYPICAL_PROPERTIES = {
+    "clock_rate": 1_980_000, "memory_clock_rate": 2_619_000, "memory_bus_width": 5120,
+    "pci_bus_id": 0, "pci_device_id": 0, "pci_domain_id": 0,
+}  # fmt: skip
+
+
+class _Properties(types.SimpleNamespace):
+    def __getattr__(self, name: str) -> int:
+        if name not in _TYPICAL_PROPERTIES:
+            raise AttributeError(f"the GPU's properties have no {name}")
+        _tracer.assume_of("These properties of the GPU have typical values", name)
+        return _TYPICAL_PROPERTIES[name]
+
+
+_properties = _Properties()
 
 
 def own_device() -> torch.device:
@@ -140,7 +161,7 @@ def _patch_runtime() -> None:
         _maybe_exchange_device=lambda index: _select_device(index),  # Dynamo tells the two apart
         _get_device_properties=lambda _: _properties,
         is_available=lambda: True,
-        device_count=_tracer.device_count,
+        device_count=lambda: _tracer.device_count(),  # Python cannot read a native function's signature
         get_arch_list=lambda: [f"sm_{_properties.major}{_properties.minor}"],
     )
     choose_device(0, 1)

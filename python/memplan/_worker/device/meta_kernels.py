@@ -53,7 +53,8 @@ def install() -> None:
     library = torch._meta_registrations._meta_lib_dont_use_me_use_register_meta
     names = [key.split("/")[1] for key in library._op_impls]
     library._destroy()
-    cuda_ops = set(_tracer.cuda_op_names())
+    # The generic kernel of the last runs only on a real device.
+    cuda_ops = {*_tracer.cuda_op_names(), "aten::mode.values"}
     for name in names:
         packet, _, overload = name.partition(".")
         if packet in _PRODUCTS and overload.startswith("dtype"):

@@ -1,0 +1,50 @@
+"""Walks `torch.cuda` and torch's own catalogue of ops on the virtual device."""
+
+import pytest
+import torch
+
+REFUSED = {"current_blas_handle": "", "change_current_allocator": "None"}
+
+
+def test_every_function_and_property_of_torch_cuda_works(trace):
+    outcome = trace(f"""
+        import inspect
+        state = torch.cuda.get_rng_state()
+        given = dict(
+            device=0, peer_device=0, seed=0, fraction=1.0, stream=torch.cuda.Stream(), size=512, debug_mode=0, res=0,
+            new_state=state, new_states=[state], data_ptr=77, mem_ptr=torch.cuda.caching_allocator_alloc(512),
+            pool=torch.cuda.MemPool(), callables=nn.Linear(4, 4).cuda(), sample_args=(torch.ones(4).cuda(),),
+        )
+        for name in sorted(set(torch.cuda.__all__) - set({REFUSED})):
+            function = getattr(torch.cuda, name, None)
+            if callable(function) and not isinstance(function, type):
+                required = [p for p in inspect.signature(function).parameters.values() if p.default is p.empty]
+                function(*(given[p.name] for p in required if p.kind <= p.POSITIONAL_OR_KEYWORD))
+        for name in dir(getattr(torch._C, "_CudaDeviceProperties", object)):
+            name.startswith("_") or getattr(torch.cuda.get_device_properties(0), name)
+
+        before = requested()
+        address = torch.cuda.caching_allocator_alloc(3 * MIB)
+        assert requested() == before + 3 * MIB < torch.cuda.device_memory_used()
+        torch.cuda.caching_allocator_delete(address)
+        assert requested() == before
+        assert torch.cuda.ExternalStream(77) == torch.cuda.get_stream_from_external(77) != torch.cuda.default_stream()
+    """)
+    assert outcome.assumes("torch.cuda.utilization")
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_the_others_are_refused_by_name(trace, name):
+    assert f"torch.cuda.{name} is not modelled" in trace(f"torch.cuda.{name}({REFUSED[name]})", status=2).stderr
+
+
+def test_jiterator_is_refused_by_name(trace):
+    source = (
+        'torch.cuda.jiterator._create_jit_fn("template <typename T> T same(T x) { return x; }")(torch.ones(1).cuda())'
+    )
+    assert "torch.cuda.jiterator is not modelled" in trace(source, status=2).stderr
+
+
+@pytest.mark.skipif(torch.version.cuda is None, reason="a CPU build has no cuDNN")
+def test_cudnn_is_the_one_that_is_installed(trace):
+    trace(f"assert torch.backends.cudnn.version() == {torch._C._cudnn.getVersionInt()}")
