@@ -48,3 +48,13 @@ def test_jiterator_is_refused_by_name(trace):
 @pytest.mark.skipif(torch.version.cuda is None, reason="a CPU build has no cuDNN")
 def test_cudnn_is_the_one_that_is_installed(trace):
     trace(f"assert torch.backends.cudnn.version() == {torch._C._cudnn.getVersionInt()}")
+
+
+def test_a_fault_of_the_tracer_s_is_not_blamed_on_the_script(trace):
+    source = """
+        from memplan._worker.device import cuda_queries
+        cuda_queries._raw_blocks = None
+        torch.cuda.caching_allocator_delete(0)
+    """
+    error = trace(source, status=2).stderr
+    assert "a fault of memplan's" in error and "the script raised" not in error

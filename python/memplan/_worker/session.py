@@ -111,7 +111,12 @@ class Session:
             self._fail(self._explain(error), own_traceback(error))
         self.finish()
 
-    def _explain(self, error: BaseException) -> ScriptFailed:
+    def _explain(self, error: BaseException) -> MemplanError:
+        if is_tracers_bug(error):
+            return Unsupported(
+                f"memplan's stand-in for a kernel failed with {first_line(error)}. That is a fault of memplan's, "
+                "unless the call's operands are invalid"
+            )
         message = f"{self.job.subject} raised {first_line(error)}"
         if any(sign in str(error) for sign in _NEEDS_DRIVER):
             message += (
