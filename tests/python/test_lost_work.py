@@ -11,7 +11,8 @@ TRAIN = """
     import concurrent.futures, multiprocessing, subprocess, threading
     def train(rank=0, sparse=False):
         device = "cuda" if torch.cuda.is_available() else "cpu"
-        model = nn.Sequential(nn.Embedding(8, 64, sparse=sparse), nn.Linear(64, 4096)).to(device)
+        model = nn.Sequential(nn.Embedding(8, 64), nn.Linear(64, 4096)).to(device)
+        sparse and torch.eye(4, device=device).to_sparse()
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         for _ in range(2):
             model(torch.zeros(MIB if device == "cuda" else 8, dtype=torch.long, device=device)).sum().backward()

@@ -56,8 +56,10 @@ def trace(
     loaded = codec.load(plan, PlanData) if plan else None
     names = gpu_names(gpu or (loaded.gpu if loaded else None))
     settings, *others = (parse_settings(name, budget, allocator, steps, routing, eager) for name in names)
+    outputs = Outputs(json, html, save_trace, save_snapshot, save_perfetto).checked(Path(script))
     program = ScriptProgram.parse([script, *(arguments or [])])
-    outputs = Outputs(json, html, save_trace, save_snapshot, save_perfetto).checked(Path(program.argv[0]))
+    # After `python`, the script is a later word.
+    outputs.checked(Path(program.argv[0]))
     if world_size is not None and (plan or measure):
         raise BadInput("--plan and --measure are for one GPU: leave them out, or see `memplan parallel`")
     if others:
