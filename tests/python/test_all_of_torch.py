@@ -3,7 +3,10 @@
 import pytest
 import torch
 
-REFUSED = {"current_blas_handle": "", "change_current_allocator": "None"}
+REFUSED = {"current_blas_handle": "", "current_solver_handle": "", "change_current_allocator": "None"}
+REFUSED = {name: arguments for name, arguments in REFUSED.items() if hasattr(torch.cuda, name)}
+# Newer releases have these, which take a path, or streams and a function.
+NOT_CALLED = {"execute_on_streams", "export_dot", "export_graph_data"}
 
 
 def test_every_function_and_property_of_torch_cuda_works(trace):
@@ -15,7 +18,7 @@ def test_every_function_and_property_of_torch_cuda_works(trace):
             new_state=state, new_states=[state], data_ptr=77, mem_ptr=torch.cuda.caching_allocator_alloc(512),
             pool=torch.cuda.MemPool(), callables=nn.Linear(4, 4).cuda(), sample_args=(torch.ones(4).cuda(),),
         )
-        for name in sorted(set(torch.cuda.__all__) - set({REFUSED})):
+        for name in sorted(set(torch.cuda.__all__) - set({REFUSED}) - {NOT_CALLED}):
             function = getattr(torch.cuda, name, None)
             if callable(function) and not isinstance(function, type):
                 required = [p for p in inspect.signature(function).parameters.values() if p.default is p.empty]

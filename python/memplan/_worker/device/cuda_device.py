@@ -32,7 +32,7 @@ _RNN_MODES = ("RNN_RELU", "RNN_TANH", "LSTM", "GRU")
 # A profile has no such figures. The clocks, in kHz, and the bus's width, in bits, are an H100's.
 _TYPICAL_PROPERTIES = {
     "clock_rate": 1_980_000, "memory_clock_rate": 2_619_000, "memory_bus_width": 5120,
-    "pci_bus_id": 0, "pci_device_id": 0, "pci_domain_id": 0,
+    "pci_bus_id": 0, "pci_device_id": 0, "pci_domain_id": 0, "xcc_count": 1,
 }  # fmt: skip
 
 

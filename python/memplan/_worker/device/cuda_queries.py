@@ -15,6 +15,8 @@ from memplan._worker.device.cuda_device import Stream
 _SENSORS = ("clock_rate", "memory_usage", "power_draw", "temperature", "utilization")
 _REFUSED = {
     "current_blas_handle": "only a compiled kernel can use it: wrap that kernel in torch.library.custom_op",
+    "current_solver_handle": "only a compiled kernel can use it: wrap that kernel in torch.library.custom_op",
+    "caching_allocator_enable": "every figure is the caching allocator's: leave that on",
     "change_current_allocator": "another allocator's choices cannot be predicted: trace the script without it",
     "jiterator": "it compiles a kernel: write the function with torch's ops, or wrap it in torch.library.custom_op",
 }
@@ -68,18 +70,42 @@ class ExternalStream(Stream):
         return _external_stream(stream_ptr)
 
 
+def _host_statistics() -> dict[str, Any]:
+    _tracer.assume("The script's statistics of pinned memory are empty.")
+    return {}
+
+
+def _check_error(res: int) -> None:
+    if res:
+        raise RuntimeError(f"CUDA error {res}")
+
+
 def install() -> None:
     refusals = {name: functools.partial(_refuse, name) for name in _REFUSED}
-    replace(torch._C, _cuda_jiterator_compile_and_launch_kernel=refusals.pop("jiterator"))
-    allocation = {"caching_allocator_alloc": _allocate_raw, "caching_allocator_delete": _free_raw}
+    replace(
+        torch._C,
+        _cuda_getCurrentBlasHandle=refusals["current_blas_handle"],
+        _cuda_getCurrentSolverHandle=refusals["current_solver_handle"],
+        _cuda_jiterator_compile_and_launch_kernel=refusals["jiterator"],
+        _cuda_cudaCachingAllocator_enable=lambda is_on: is_on or _refuse("caching_allocator_enable"),
+        _cuda_get_sync_debug_mode=lambda: 0,
+        _cuda_hostMemoryStats=_host_statistics,
+        _cuda_resetAccumulatedHostMemoryStats=lambda: None,
+        _cuda_resetPeakHostMemoryStats=lambda: None,
+    )
+    for module in (torch.cuda, torch.cuda.memory):
+        replace(
+            module,
+            caching_allocator_alloc=_allocate_raw,
+            caching_allocator_delete=_free_raw,
+            change_current_allocator=refusals["change_current_allocator"],
+        )
     replace(
         torch.cuda,
         **{name: functools.partial(_read_sensor, name) for name in _SENSORS},
-        **refusals,
-        **allocation,
         device_memory_used=_memory_used,
         can_device_access_peer=_reaches_peer,
+        check_error=_check_error,
         get_stream_from_external=_external_stream,
         ExternalStream=ExternalStream,
     )
-    replace(torch.cuda.memory, **allocation, change_current_allocator=refusals["change_current_allocator"])
