@@ -87,7 +87,7 @@ def install() -> None:
         _cuda_getCurrentBlasHandle=refusals["current_blas_handle"],
         _cuda_getCurrentSolverHandle=refusals["current_solver_handle"],
         _cuda_jiterator_compile_and_launch_kernel=refusals["jiterator"],
-        _cuda_cudaCachingAllocator_enable=lambda is_on: is_on or _refuse("caching_allocator_enable"),
+        _cuda_cudaCachingAllocator_enable=lambda is_on: None if is_on else refusals["caching_allocator_enable"](),
         _cuda_get_sync_debug_mode=lambda: 0,
         _cuda_hostMemoryStats=_host_statistics,
         _cuda_resetAccumulatedHostMemoryStats=lambda: None,
