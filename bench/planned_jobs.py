@@ -47,23 +47,29 @@ STACKS = {
     "trl_grpo": (1.8,), "diffusers_unet_lora": (3.4, 2.2), "llava_small": (3.6, 2.0),
 }  # fmt: skip
 BUDGETS = FITTED | UNFITTED | STACKS
+# The first budget of these is also planned in memplan's arena.
+IN_THE_ARENA = ("llama_1b_bf16", "gpt2_varying_length", "resnet50_fp32", "mixtral_small", "liger_llama")
 FIGURES = ("peak_reserved", "seconds_per_step")
 # Starting a job takes longer than timing it, so this many start at once, within this much of the GPU.
 WAVE, WAVE_BYTES = 12, 56 << 30
 
 
 def plan(folder: Path, jobs: list[str]) -> None:
-    def make(pair: tuple[str, float]) -> str:
-        job, budget = pair
-        options = ["--gpu=h100", f"--budget={budget}GiB", "--steps=all", "-o", str(folder / f"{job}-{budget}.json")]
+    def make(case: tuple[str, float, bool]) -> str:
+        job, budget, in_arena = case
+        name = f"{job}-{budget}" + "-arena" * in_arena
+        options = ["--gpu=h100", f"--budget={budget}GiB", "--steps=all", "-o", str(folder / f"{name}.json")]
+        options += ["--allocator=compacting"] * in_arena
         command = [sys.executable, "-m", "memplan", "plan", *options, str(SCRIPT), job]
         done = subprocess.run(command, capture_output=True, text=True, check=False)
-        (folder / f"{job}-{budget}.txt").write_text(done.stdout + done.stderr)
+        (folder / f"{name}.txt").write_text(done.stdout + done.stderr)
         verdict = [line for line in done.stdout.splitlines() if line.startswith(("FITS", "No plan"))]
-        return f"{job} {budget}: {verdict[0] if verdict else done.stderr[-1500:]}"
+        return f"{name}: {verdict[0] if verdict else done.stderr[-1500:]}"
 
+    cases = [(job, budget, False) for job in jobs or BUDGETS for budget in BUDGETS[job]]
+    cases += [(job, BUDGETS[job][0], True) for job in jobs or BUDGETS if job in IN_THE_ARENA]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        for line in pool.map(make, [(job, budget) for job in jobs or BUDGETS for budget in BUDGETS[job]]):
+        for line in pool.map(make, cases):
             print(line, flush=True)
 
 

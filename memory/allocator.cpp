@@ -3,8 +3,8 @@
 #include <utility>
 
 #include "memory/caching_allocator.h"
-#include "memory/compacting_allocator.h"
 #include "memory/expandable_allocator.h"
+#include "memory/stitching_allocator.h"
 #include "memory/stream_ordered_allocator.h"
 
 namespace memplan {
@@ -14,7 +14,7 @@ std::unique_ptr<Allocator> make_allocator(const AllocatorConfig& config, Driver 
     return std::make_unique<StreamOrderedAllocator>(driver.capacity);
   }
   if (config.backend == Backend::kCompacting) {
-    return std::make_unique<CompactingAllocator>(driver.capacity);
+    return std::make_unique<StitchingAllocator>(driver.capacity);
   }
   if (config.expandable_segments) {
     return std::make_unique<ExpandableAllocator>(config, std::move(driver));

@@ -159,6 +159,7 @@ void apply(const Setting& setting, AllocatorConfig& config) {
 
 AllocatorConfig parse_allocator_config(std::string_view text, TorchVersion torch) {
   if (text.size() > kMaxLength) throw BadInput("allocator settings are limited to 4096 characters");
+  if (text == kArenaSettings) return {.backend = Backend::kCompacting};
   AllocatorConfig config;
   if (torch >= TorchVersion{2, 13}) config.tie_break = TieBreak::kOldestSegment;
   const std::vector<Setting> settings = split_settings(text);

@@ -17,7 +17,9 @@ enum class TieBreak : std::uint8_t { kLowestAddress, kOldestSegment };
 // earliest and the latest case, and a real run lies between them.
 enum class StreamTiming : std::uint8_t { kAtNextAllocation, kAtNextSynchronize };
 
-// kCompacting is memplan's own arena, which no setting of PyTorch's selects.
+// kCompacting is memplan's own arena. kArenaSettings selects it, and PyTorch does not know that
+// word.
+inline constexpr std::string_view kArenaSettings = "compacting";
 enum class Backend : std::uint8_t { kNative, kCudaMallocAsync, kCompacting };
 
 struct AllocatorConfig {
@@ -43,7 +45,8 @@ struct AllocatorConfig {
   bool operator==(const AllocatorConfig&) const = default;
 };
 
-// Reads the syntax of PYTORCH_CUDA_ALLOC_CONF. Throws BadInput, naming the setting at fault.
+// Reads the syntax of PYTORCH_CUDA_ALLOC_CONF, or kArenaSettings. Throws BadInput, naming the
+// setting at fault.
 AllocatorConfig parse_allocator_config(std::string_view text, TorchVersion torch);
 
 }  // namespace memplan

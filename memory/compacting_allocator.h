@@ -1,4 +1,4 @@
-// The placement policy of memplan's own arena, which moves blocks rather than fail for
+// The placement policy of the runtime's Arena, which moves blocks rather than fail for
 // fragmentation.
 #pragma once
 

@@ -22,6 +22,19 @@ std::optional<Address> FreeRanges::take(Bytes size) {
   return address;
 }
 
+void FreeRanges::take_at(Address address, Bytes size) {
+  const auto [first, room] = *by_address_.before(by_address_.lower_bound({address + 1, 0}));
+  erase({first, room});
+  if (address > first) insert({first, address - first});
+  if (first + room > address + size) insert({address + size, first + room - address - size});
+}
+
+std::vector<FreeRanges::Range> FreeRanges::smallest_first() const {
+  std::vector<Range> found = by_size_.items();
+  for (Range& range : found) std::swap(range.first, range.second);
+  return found;
+}
+
 Bytes FreeRanges::take_before(Address end) {
   const Range* below = by_address_.before(by_address_.lower_bound({end, 0}));
   if (below == nullptr || below->first + below->second != end) return 0;

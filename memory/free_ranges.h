@@ -17,10 +17,13 @@ class FreeRanges {
 
   void add(Address address, Bytes size);
   std::optional<Address> take(Bytes size);
+  // Takes exactly these bytes, which must be free.
+  void take_at(Address address, Bytes size);
   // Removes the range that ends at `end`, and returns its size; 0 if there is none.
   Bytes take_before(Address end);
   // In order of address.
   [[nodiscard]] std::vector<Range> ranges() const { return by_address_.items(); }
+  [[nodiscard]] std::vector<Range> smallest_first() const;
   [[nodiscard]] bool empty() const { return by_address_.empty(); }
 
  private:

@@ -9,7 +9,6 @@ namespace {
 // For a trace with more events, the smallest cap is found to within 1% rather than 2 MiB, to save
 // time.
 constexpr std::size_t kLongTrace = 500'000;
-constexpr std::string_view kCompacting = "compacting";
 
 ReplayOptions without_limits(const ReplayOptions& options) {
   ReplayOptions unlimited{.config = options.config, .obey_script_cap = false};
@@ -53,11 +52,7 @@ WhatIf try_out(const Trace& trace, const ReplayOptions& options, std::string set
   const Bytes step =
       trace.events.size() < kLongTrace ? 2 * kMiB : round_up(floor / 100 + 1, 2 * kMiB);
   WhatIf result{.settings = std::move(settings), .peak_reserved = peak};
-  if (options.config.backend == Backend::kCompacting) {
-    result.needed = round_up(floor, 2 * kMiB);
-  } else {
-    result.needed = bisect(trace, without_limits(options), floor, peak, step);
-  }
+  result.needed = bisect(trace, without_limits(options), floor, peak, step);
   const Replay run = replay(trace, options);
   const bool pooled = options.config.backend == Backend::kCudaMallocAsync;
   result.survives = !run.failure() && (!pooled || result.needed <= run.limit());
@@ -101,7 +96,7 @@ std::vector<WhatIf> what_ifs(const Trace& trace, const ReplayOptions& current,
     }
   }
   other.config = {.backend = Backend::kCompacting};
-  start(other, kCompacting);
+  if (current.config.backend != Backend::kCompacting) start(other, kArenaSettings);
 
   std::vector<WhatIf> results(running.size());
   std::ranges::transform(running, results.begin(), [](auto& future) { return future.get(); });

@@ -134,22 +134,43 @@ class CudaDevice final : public Device {
   void free_addresses(std::byte* base, Bytes bytes) override { api()->free_addresses(base, bytes); }
 
   void map(std::byte* address, Bytes bytes) override {
-    const cuda::AllocationProperties properties{.location = location_};
-    const cuda::Access access{.location = location_};
-    std::uint64_t pages = 0;
-    api()->create_pages(&pages, bytes, &properties, 0);
-    const int mapped = api()->map.status(address, bytes, 0, pages, 0);
-    // The mapping keeps the pages alive, so their handle can go at once.
-    api()->release_pages(pages);
-    cuda::check(mapped, "cuMemMap");
-    const int opened = api()->set_access.status(address, bytes, &access, 1);
-    if (opened != cuda::kSuccess) unmap(address, bytes);
-    cuda::check(opened, "cuMemSetAccess");
+    const PageHandle page = create_page(bytes);
+    const int status = try_to_map(address, {&page, 1}, bytes);
+    // The mapping keeps the page alive, so its handle can go at once.
+    release_page(page, bytes);
+    cuda::check(status, "cuMemMap");
   }
   void unmap(std::byte* address, Bytes bytes) override { api()->unmap(address, bytes); }
 
+  PageHandle create_page(Bytes bytes) override {
+    const cuda::AllocationProperties properties{.location = location_};
+    PageHandle page = 0;
+    api()->create_pages(&page, bytes, &properties, 0);
+    return page;
+  }
+  void release_page(PageHandle page, Bytes /*bytes*/) override { api()->release_pages(page); }
+  void map_pages(std::byte* address, std::span<const PageHandle> pages, Bytes each) override {
+    cuda::check(try_to_map(address, pages, each), "cuMemMap");
+  }
+
  private:
   [[nodiscard]] InContext api() const { return InContext(context_); }
+
+  // Returns the driver's status, and leaves nothing mapped if that is an error.
+  int try_to_map(std::byte* address, std::span<const PageHandle> pages, Bytes each) {
+    const cuda::Access access{.location = location_};
+    int status = cuda::kSuccess;
+    Bytes mapped = 0;
+    for (const PageHandle page : pages) {
+      status = api()->map.status(address + mapped, each, 0, page, 0);
+      if (status != cuda::kSuccess) break;
+      mapped += each;
+    }
+    if (status == cuda::kSuccess) status = api()->set_access.status(address, mapped, &access, 1);
+    for (Bytes at = 0; status != cuda::kSuccess && at < mapped; at += each)
+      unmap(address + at, each);
+    return status;
+  }
 
   void* pool() {
     std::call_once(pool_made_, [this] {

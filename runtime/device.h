@@ -4,8 +4,10 @@
 
 #include <chrono>
 #include <cstddef>
+#include <cstdint>
 #include <cstdio>
 #include <exception>
+#include <span>
 
 #include "core/bytes.h"
 
@@ -14,6 +16,7 @@ namespace memplan::runtime {
 // The same handles as the CUDA driver's. A null stream is the default one.
 using StreamHandle = void*;
 using EventHandle = void*;
+using PageHandle = std::uint64_t;
 
 struct PoolUsage {
   Bytes reserved = 0;
@@ -66,6 +69,13 @@ class Device {
   virtual void free_addresses(std::byte* base, Bytes bytes) = 0;
   virtual void map(std::byte* address, Bytes bytes) = 0;
   virtual void unmap(std::byte* address, Bytes bytes) = 0;
+
+  // Pages that can be mapped at several addresses at once. A page lasts until it is released and
+  // unmapped everywhere. map_pages() maps all of them side by side, or none; each takes one
+  // unmap().
+  virtual PageHandle create_page(Bytes bytes) = 0;
+  virtual void release_page(PageHandle page, Bytes bytes) = 0;
+  virtual void map_pages(std::byte* address, std::span<const PageHandle> pages, Bytes each) = 0;
 };
 
 // Loads the driver on first use, and throws Unsupported if there is none. Shares the device's

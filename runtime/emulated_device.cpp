@@ -1,5 +1,6 @@
 #include <sys/mman.h>
 
+#include <bit>
 #include <condition_variable>
 #include <cstdlib>
 #include <cstring>
@@ -176,6 +177,27 @@ class EmulatedDevice final : public Device {
     remap(address, bytes, PROT_READ | PROT_WRITE);
   }
   void unmap(std::byte* address, Bytes bytes) override { remap(address, bytes, PROT_NONE); }
+
+  // A page is a shared mapping, which mremap copies when it is told to move none of it.
+  PageHandle create_page(Bytes bytes) override {
+    void* page = mmap(nullptr, static_cast<std::size_t>(bytes), PROT_READ | PROT_WRITE,
+                      MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    if (page == MAP_FAILED) fail(bytes);
+    return std::bit_cast<PageHandle>(page);
+  }
+  void release_page(PageHandle page, Bytes bytes) override {
+    free_addresses(std::bit_cast<std::byte*>(page), bytes);
+  }
+  void map_pages(std::byte* address, std::span<const PageHandle> pages, Bytes each) override {
+    for (Bytes mapped = 0; const PageHandle page : pages) {
+      if (mremap(std::bit_cast<void*>(page), 0, static_cast<std::size_t>(each),
+                 MREMAP_MAYMOVE | MREMAP_FIXED, address + mapped) == MAP_FAILED) {
+        if (mapped > 0) unmap(address, mapped);
+        fail(each);
+      }
+      mapped += each;
+    }
+  }
 
  private:
   static constexpr Bytes kPoolPage = 32 * kMiB;

@@ -28,7 +28,8 @@ target_link_libraries(_core PRIVATE memplan::planner)
 target_compile_definitions(_core PRIVATE MEMPLAN_TORCH_VERSION="${TORCH_VERSION}")
 
 memplan_module(_tracer ${tracer_sources})
-target_link_libraries(_tracer PRIVATE memplan::meta_tensor memplan::tape "${TORCH_LIBRARY_DIR}/libtorch_python.so")
+target_link_libraries(_tracer PRIVATE memplan::meta_tensor memplan::tape memplan::runtime
+  "${TORCH_LIBRARY_DIR}/libtorch_python.so")
 target_compile_definitions(_tracer PRIVATE AT_PER_OPERATOR_HEADERS)
 
 file(GLOB runtime_sources CONFIGURE_DEPENDS runtime/*.cpp)

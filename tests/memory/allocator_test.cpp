@@ -5,15 +5,14 @@
 #include <random>
 
 #include "core/errors.h"
+#include "memory/compacting_allocator.h"
 
 namespace memplan {
 namespace {
 
 std::unique_ptr<Allocator> allocator_with(std::string_view settings, Bytes capacity = kUnlimited) {
-  const AllocatorConfig config = settings == "compacting"
-                                     ? AllocatorConfig{.backend = Backend::kCompacting}
-                                     : parse_allocator_config(settings, {});
-  return make_allocator(config, {.capacity = capacity});
+  if (settings == "moving") return std::make_unique<CompactingAllocator>(capacity);
+  return make_allocator(parse_allocator_config(settings, {}), {.capacity = capacity});
 }
 
 TEST(Allocator, RoundsAndSplitsAsPyTorchDoes) {
@@ -114,7 +113,7 @@ INSTANTIATE_TEST_SUITE_P(Settings, AllocatorContract,
                                          "garbage_collection_threshold:0.5",
                                          "expandable_segments:True",
                                          "expandable_segments:True,max_split_size_mb:32",
-                                         "backend:cudaMallocAsync", "compacting"));
+                                         "backend:cudaMallocAsync", "moving"));
 
 }  // namespace
 }  // namespace memplan

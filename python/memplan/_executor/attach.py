@@ -21,8 +21,8 @@ from memplan._executor.script_line import warn
 from memplan._executor.shared_hooks import SharedHooks
 from memplan._executor.weights import page_in
 from memplan._formats.plan import PlanData
+from memplan._torch.allocators import set_allocator
 from memplan._torch.compiler import allow_dynamo_through
-from memplan._torch.internals import set_allocator
 from memplan._torch.modules import uncompiled
 from memplan._torch.patches import intercept_every_call, intercept_new_optimizers
 
@@ -87,9 +87,9 @@ def apply_to(
             raise BadInput("the model is on the meta device, and has no weights to train: load them first")
         if optimizer is None and plan.state and any(parameter.requires_grad for parameter in model.parameters()):
             raise BadInput("this plan changes how the model is updated: pass the optimizer too")
-        target = torch.empty(0, device=device or first.device).device
-        if target.type == "cuda":
+        if torch.device(device or first.device).type == "cuda":
             set_allocator(plan.allocator)
+        target = torch.empty(0, device=device or first.device).device
         if device and executor.loader:
             executor.loader.move(model, target)
         elif device:

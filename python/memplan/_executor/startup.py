@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
+from memplan._base.allocator_settings import ARENA
 from memplan._base.errors import Unsupported
 from memplan._base.scripts import run_as_main
 from memplan._formats import codec
@@ -14,11 +15,12 @@ from memplan._formats.plan import PlanData
 def start_cuda(plan: PlanData | None) -> None:
     """Checks that there is a GPU. The plan's cap waits until the script uses CUDA, since it may yet choose its GPU."""
     if plan:
-        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = plan.allocator
+        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "" if plan.allocator == ARENA else plan.allocator
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
     import torch
 
     from memplan._executor.attach import limit_memory
+    from memplan._torch.allocators import set_allocator
     from memplan._torch.internals import when_cuda_starts
 
     if not torch.cuda.is_available():
@@ -30,6 +32,8 @@ def start_cuda(plan: PlanData | None) -> None:
         return torch.device("cuda", int(rank) % torch.cuda.device_count() if rank else torch.cuda.current_device())
 
     if plan:
+        if plan.allocator == ARENA:
+            set_allocator(ARENA)
         when_cuda_starts(lambda: limit_memory(plan, own_device()))
 
 

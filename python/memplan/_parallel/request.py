@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Literal
 
-from memplan._base.allocator_settings import EXPANDABLE
+from memplan._base.allocator_settings import ARENA, EXPANDABLE
 from memplan._base.errors import BadInput
 from memplan._base.sizes import parse_count, parse_size
 from memplan._formats.job import Dtype, Settings
@@ -75,6 +75,8 @@ class Request:
     ) -> Request:
         if not isinstance(imbalance, int | float) or not 1 <= imbalance <= 1 << 17:
             raise BadInput(f"the imbalance is {imbalance!r}: give a factor of 1 or more")
+        if settings.allocator == ARENA:
+            raise BadInput("a layout cannot use memplan's arena: give one of PyTorch's allocator settings")
         gpu = settings.gpu
         return Request(
             settings,

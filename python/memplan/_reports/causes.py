@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 
-from memplan._base.allocator_settings import EXPANDABLE
+from memplan._base.allocator_settings import ARENA, EXPANDABLE
 from memplan._base.sizes import format_size
 from memplan._formats.report import Cause, WhatIf
 
@@ -51,6 +51,17 @@ def setting_advice(what_ifs: list[WhatIf]) -> list[str]:
     return []
 
 
+def _arena_advice(what_ifs: list[WhatIf]) -> list[str]:
+    if any(row.survives for row in what_ifs if row.advised):
+        return []
+    return [
+        f"No setting of PyTorch's surely fits, but memplan's arena needs {format_size(row.needed)}, which does: run "
+        f"`memplan plan --allocator {ARENA}`, and then `memplan run`."
+        for row in what_ifs
+        if row.allocator == ARENA and row.survives and not row.current
+    ]
+
+
 def remedies(cause: Cause | None, what_ifs: list[WhatIf] | None) -> list[str]:
     """`what_ifs` is None when there is only an error message, and so no trace to try other settings on."""
     advice = setting_advice(what_ifs or [])
@@ -62,5 +73,5 @@ def remedies(cause: Cause | None, what_ifs: list[WhatIf] | None) -> list[str]:
     if cause == "fragmented" and what_ifs is None:
         return [f"Set PYTORCH_CUDA_ALLOC_CONF={EXPANDABLE}, unless it is on already."]
     if cause == "fragmented":
-        return advice or [f"No allocator setting helps. {smaller}"]
+        return _arena_advice(what_ifs or []) or advice or [f"No allocator setting helps. {smaller}"]
     return [smaller, *advice] if cause else advice

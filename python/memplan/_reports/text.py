@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 
+from memplan._base.allocator_settings import ARENA
 from memplan._base.sizes import format_size
 from memplan._base.text import bullets, join_lines
 from memplan._formats.common import Place, Site
@@ -147,7 +148,7 @@ def what_if_lines(what_ifs: list[WhatIf], lower_bound: int | None) -> Iterator[s
     yield ""
     yield f"{'Allocator':34}{'reserves':>11}{'needs':>12}"
     for row in what_ifs:
-        name = {"": "default", "compacting": "an arena that compacts"}.get(row.allocator, row.allocator)
+        name = {"": "default", ARENA: "an arena that compacts"}.get(row.allocator, row.allocator)
         marks = [mark for mark, holds in (("current", row.current), ("fails", not row.survives)) if holds]
         sizes = f"{format_size(row.peak_reserved):>11}{format_size(row.needed):>12}"
         yield f"  {name:32}{sizes}  {', '.join(marks)}".rstrip()

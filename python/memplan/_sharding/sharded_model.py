@@ -25,7 +25,8 @@ from memplan._sharding.expert_parallel import Traffic, real_traffic
 from memplan._sharding.losses import Loss, chunk_loss, token_loss
 from memplan._sharding.meshes import Meshes
 from memplan._sharding.stage import Runner, Stage, numbered, stages_of
-from memplan._torch.internals import convert_tensors, set_allocator
+from memplan._torch.allocators import set_allocator
+from memplan._torch.internals import convert_tensors
 
 _SCALER_STATE = ("scale", "_growth_tracker")
 

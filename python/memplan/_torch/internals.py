@@ -253,10 +253,6 @@ def on_state_dict(module: nn.Module, hook: Callable[..., None]) -> Callable[[], 
     return module._register_state_dict_hook(hook).remove  # type: ignore[no-any-return]
 
 
-def set_allocator(settings: str) -> None:
-    torch._C._accelerator_setAllocatorSettings(settings)
-
-
 def when_cuda_starts(action: Callable[[], object]) -> None:
     torch.cuda._lazy_call(action)
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, NoReturn
 
+from memplan._base.allocator_settings import ARENA
 from memplan._base.commands import Launch
 from memplan._base.errors import MemplanError, ScriptFailed, Unsupported
 from memplan._base.processes import Channel, decode_message, encode_message
@@ -269,8 +270,13 @@ class Session:
 
     def _check_evidence(self, trace: _core.Trace) -> None:
         """Fails unless the trace shows the training that a real run would do."""
+        from memplan._worker.device.allocator_settings import obstacle_to_arena
+
         self._faults.settle_all()
-        subject = self.job.subject
+        subject, plan = self.job.subject, self.job.plan
+        allocator = plan.allocator if plan and self._settings.allocator is None else self._allocator.current()
+        if allocator == ARENA and (obstacle := obstacle_to_arena()):
+            self._fail(obstacle)
         if self._tracers_bug:
             self._fail(Unsupported(f"{subject} caught an error of memplan's tracer, and went on: {self._tracers_bug}"))
         if self._caught and not self.training.steps and self.training.has_optimizer:

@@ -6,6 +6,7 @@ import functools
 import pickle
 from collections.abc import Callable, Iterator
 
+from memplan._base.allocator_settings import ARENA
 from memplan._formats.codec import JsonObject
 from memplan._formats.report import ReportData
 from memplan._native import _core
@@ -57,8 +58,9 @@ def _segment(segment: _core.Segment, frames: Frames) -> JsonObject:
 
 
 def to_pickle(trace: _core.Trace, scenario: _core.Scenario, report: ReportData) -> bytes:
-    """The modelled run, up to its failure if it has one. cudaMallocAsync has no snapshots, so the default stands in."""
+    """The modelled run, up to its failure if it has one. Only the native allocator has snapshots, so it stands in."""
     allocator, failure = report.allocator, report.failure
+    is_native = allocator != ARENA and "cudaMallocAsync" not in allocator
     placement, failed_at = _core.place(trace, scenario)
     end = _END if failed_at is None else failed_at
     frames = functools.cache(functools.partial(_frames, trace))
@@ -85,7 +87,7 @@ def to_pickle(trace: _core.Trace, scenario: _core.Scenario, report: ReportData) 
         {
             "segments": [_segment(segment, frames) for segment in _core.segments_at(trace, placement, end)],
             "device_traces": [history],
-            "allocator_settings": {"PYTORCH_CUDA_ALLOC_CONF": "" if "cudaMallocAsync" in allocator else allocator},
+            "allocator_settings": {"PYTORCH_CUDA_ALLOC_CONF": allocator if is_native else ""},
         },
         protocol=4,
     )

@@ -8,9 +8,11 @@ from typing import Any
 
 import torch
 
-from memplan._base.allocator_settings import allocator_from
+from memplan._base.allocator_settings import ARENA, allocator_from
+from memplan._base.errors import Unsupported
 from memplan._base.patching import Function, wrap
 from memplan._native import _tracer
+from memplan._worker.device.cuda_memory import has_made_pools
 
 
 class AllocatorSettings:
@@ -36,7 +38,8 @@ class AllocatorSettings:
         change(*args)
 
     def set(self, settings: str) -> None:
-        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = settings
+        if settings != ARENA:
+            os.environ["PYTORCH_CUDA_ALLOC_CONF"] = settings
         self._read = settings
         _tracer.assume("The allocator settings that the script set last are taken to hold from its start.")
         self._on_change()
@@ -52,3 +55,12 @@ class AllocatorSettings:
         if "cudaMallocAsync" in self.current() and "cudaMallocAsync" not in self._at_start:
             return ["The script is taken to choose the allocator's backend before it imports torch, as it must."]
         return []
+
+
+def obstacle_to_arena() -> Unsupported | None:
+    """What the script has used that torch offers only with its own allocator."""
+    if has_made_pools():
+        return Unsupported("memplan's arena has no pools, which CUDA graphs and MemPool need: use another allocator")
+    if torch.backends.cudnn.benchmark:
+        return Unsupported("cudnn.benchmark does not work in memplan's arena: turn it off, or use another allocator")
+    return None

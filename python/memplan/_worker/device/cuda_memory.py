@@ -3,26 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
+from memplan._base.allocator_settings import ARENA
 from memplan._base.patching import replace
 from memplan._formats.gpu_profile import GpuProfile
 from memplan._native import _tracer
+from memplan._torch import allocators
+from memplan._torch.memory_stats import memory_stats_of
 
-_POOLS = ("all", "small_pool", "large_pool")
-_UNMODELLED_BY_POOL = ("allocation", "segment", "active", "inactive_split", "inactive_split_bytes")
-_UNMODELLED_COUNTS = ("num_alloc_retries", "num_ooms", "num_sync_all_streams", "num_device_alloc", "num_device_free")
-
-_pool_numbers = itertools.count(1)
-
-
-def _counter(current: int = 0, peak: int = 0) -> dict[str, int]:
-    return {"current": current, "peak": peak, "allocated": current, "freed": 0}
+_pools: list[int] = []
 
 
 class _Memory:
@@ -31,12 +25,7 @@ class _Memory:
         self.fraction = 1.0
 
     def stats(self, _: int = 0) -> dict[str, Any]:
-        """The byte counters of both pools together are modelled. The rest read 0."""
-        stats: dict[str, Any] = {name: {pool: _counter() for pool in _POOLS} for name in _UNMODELLED_BY_POOL}
-        for name, (current, peak) in _tracer.live_stats().items():
-            stats[name] = {pool: _counter() for pool in _POOLS} | {"all": _counter(current, peak)}
-        oversize = {"oversize_allocations": _counter(), "oversize_segments": _counter(), "max_split_size": -1}
-        return stats | oversize | dict.fromkeys(_UNMODELLED_COUNTS, 0)
+        return memory_stats_of(_tracer.live_stats())
 
     def free_and_total(self, device: object = None) -> tuple[int, int]:
         reserved = _tracer.live_stats()["reserved_bytes"][0]
@@ -49,7 +38,12 @@ class _Memory:
 
 
 def new_pool() -> tuple[int, int]:
-    return 0, next(_pool_numbers)
+    _pools.append(len(_pools) + 1)
+    return 0, _pools[-1]
+
+
+def has_made_pools() -> bool:
+    return bool(_pools)
 
 
 class MemPool:
@@ -104,6 +98,7 @@ def install(gpu: GpuProfile, settings: Callable[[], str], set_settings: Callable
         _accelerator_getMemoryInfo=memory.free_and_total,
         _accelerator_setAllocatorSettings=set_settings,
     )
+    replace(allocators, install_arena=lambda: set_settings(ARENA))
     # Dynamo reads attributes that torch has put on the original.
     vars(_use_mem_pool).update(vars(torch.cuda.use_mem_pool) | vars(_use_mem_pool))
     for module in (torch.cuda, torch.cuda.memory):
