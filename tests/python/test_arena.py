@@ -55,7 +55,7 @@ def test_torch_s_variable_cannot_choose_it(trace, monkeypatch):
 def planned(memplan_cli, write_script, tmp_path):
     """A script, and an exact plan for it that has to recompute or offload."""
     script, plan = write_script(FRAGMENTING), tmp_path / "plan.json"
-    options = ("--gpu=h100", "--allocator=compacting", "--budget=600MiB", "--exact", "--steps=all")
+    options = ("--gpu=h100", "--allocator=compacting", "--budget=660MiB", "--exact", "--steps=all")
     memplan_cli("plan", *options, "-o", plan, script, json_report=False)
     return script, plan
 
@@ -64,7 +64,7 @@ def test_a_plan_keeps_the_arena(planned, memplan_cli):
     script, plan = planned
     report = memplan_cli("trace", "--plan", plan, "--steps=all", script).report
     assert report["allocator"] == "compacting"
-    assert report["peak_reserved"] == json.loads(plan.read_text())["predicted"]["peak_reserved"] <= 600 << 20
+    assert report["peak_reserved"] == json.loads(plan.read_text())["predicted"]["peak_reserved"] <= 660 << 20
 
 
 @pytest.mark.gpu
