@@ -114,7 +114,7 @@ def waves_of(plans: dict[Path, Any]) -> Iterator[list[Path]]:
 
 
 def measure(plans: dict[Path, Any]) -> Iterator[tuple[Path, dict[str, Any]]]:
-    with multiprocessing.Manager() as manager, fresh_processes(WAVE, "torchvision", "peft", "timm") as pool:
+    with multiprocessing.Manager() as manager, fresh_processes(WAVE, "torchvision", "timm") as pool:
         for wave in waves_of(plans):
             signals = manager.Barrier(len(wave)), manager.Lock(), manager.Barrier(len(wave))
             runs = [pool.submit(run_one, path, *signals) for path in wave]

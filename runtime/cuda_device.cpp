@@ -7,6 +7,7 @@
 #include "core/errors.h"
 #include "runtime/cuda_driver.h"
 #include "runtime/device.h"
+#include "runtime/host_pages.h"
 
 namespace memplan::runtime {
 namespace {
@@ -91,11 +92,18 @@ class CudaDevice final : public Device {
   }
 
   std::byte* allocate_pinned(Bytes bytes) override {
-    std::byte* memory = nullptr;
-    api()->allocate_pinned(&memory, bytes, cuda::kHostMemoryPortable);
+    std::byte* memory = bytes >= kLargeHostBlock ? pin_own_pages(bytes) : nullptr;
+    if (memory == nullptr) api()->allocate_pinned(&memory, bytes, cuda::kHostMemoryPortable);
     return memory;
   }
-  void free_pinned(std::byte* memory) override { api()->free_pinned(memory); }
+  void free_pinned(std::byte* memory) override {
+    std::unique_lock lock(mutex_);
+    const auto own = own_pages_.extract(memory);
+    lock.unlock();
+    if (own.empty()) return api()->free_pinned(memory);
+    api()->unpin(memory);
+    unmap_host_pages(memory, own.mapped());
+  }
 
   std::byte* allocate(Bytes bytes) override {
     std::byte* memory = nullptr;
@@ -156,6 +164,20 @@ class CudaDevice final : public Device {
  private:
   [[nodiscard]] InContext api() const { return InContext(context_); }
 
+  // The driver's own allocation takes its page faults on one thread. Null where the driver cannot
+  // pin memory that it did not allocate.
+  std::byte* pin_own_pages(Bytes bytes) {
+    std::byte* memory = map_host_pages(bytes);
+    prepare_for_pinning(memory, bytes);
+    if (api()->pin.status(memory, bytes, cuda::kHostMemoryPortable) != cuda::kSuccess) {
+      unmap_host_pages(memory, bytes);
+      return nullptr;
+    }
+    const std::scoped_lock lock(mutex_);
+    own_pages_[memory] = bytes;
+    return memory;
+  }
+
   // Returns the driver's status, and leaves nothing mapped if that is an error.
   int try_to_map(std::byte* address, std::span<const PageHandle> pages, Bytes each) {
     const cuda::Access access{.location = location_};
@@ -186,6 +208,8 @@ class CudaDevice final : public Device {
   void* context_ = nullptr;
   std::once_flag pool_made_;
   void* pool_ = nullptr;
+  std::mutex mutex_;
+  std::map<std::byte*, Bytes> own_pages_;
 };
 
 }  // namespace

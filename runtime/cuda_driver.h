@@ -91,6 +91,8 @@ struct Driver {
   Function<void*, unsigned char, Size, void*> fill{"cuMemsetD8Async"};
   Function<std::byte**, Size, unsigned> allocate_pinned{"cuMemHostAlloc"};
   Function<void*> free_pinned{"cuMemFreeHost"};
+  Function<void*, Size, unsigned> pin{"cuMemHostRegister_v2"};
+  Function<void*> unpin{"cuMemHostUnregister"};
   Function<std::byte**, Size> allocate{"cuMemAlloc_v2"};
   Function<void*> free{"cuMemFree_v2"};
 

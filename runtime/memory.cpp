@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/errors.h"
+#include "runtime/host_pages.h"
 
 namespace memplan::runtime {
 namespace {
@@ -100,6 +101,14 @@ void check_size(Bytes bytes) {
 }
 
 std::shared_ptr<Memory> allocate_cpu(Bytes bytes) {
+  check_size(bytes);
+  if (bytes >= kLargeHostBlock) {
+    std::byte* data = map_host_pages(bytes);
+    return fixed_memory(MemoryKind::kCpu, data, bytes, [data, bytes](Uses& uses) {
+      uses.synchronize();
+      unmap_host_pages(data, bytes);
+    });
+  }
   return allocate_with(emulated_device(), MemoryKind::kCpu, bytes, &Device::allocate,
                        &Device::free);
 }

@@ -17,6 +17,8 @@ class Uses {
  public:
   // Notes that the work queued on `stream` so far uses the memory.
   void add(const Stream& stream);
+  // The same, where `mark` has just been taken of that work.
+  void add(const Stream& stream, const Event& mark) { replace(stream, mark); }
   // The same, but it also covers work that is queued later, up to the next precede(), synchronize()
   // or unfinished(). This is for another library's kernels, whose launches are not seen.
   void add_open(const Stream& stream);

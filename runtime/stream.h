@@ -23,6 +23,10 @@ class Event {
   [[nodiscard]] EventHandle handle() const { return handle_.get(); }
 
  private:
+  friend class Stream;
+  Event(Device& device, std::shared_ptr<void> handle)
+      : device_(&device), handle_(std::move(handle)) {}
+
   Device* device_;
   std::shared_ptr<void> handle_;
 };

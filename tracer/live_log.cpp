@@ -37,8 +37,12 @@ bool is_op(std::string_view name) {
 using Shapes = std::vector<std::pair<Address, TextId>>;
 
 TextId shape_of(const at::Tensor& tensor) {
-  const std::string dtype(dtype_name(to_dtype(tensor.scalar_type())));
-  return recorder().intern(dtype + '[' + c10::Join(",", tensor.sizes()) + ']');
+  std::string text = std::string(dtype_name(to_dtype(tensor.scalar_type()))) + '[';
+  for (const std::int64_t size : tensor.sizes()) {
+    if (text.back() != '[') text += ',';
+    text += std::to_string(size);
+  }
+  return recorder().intern(text + ']');
 }
 
 Shapes shapes_of(std::span<const c10::IValue> results) {

@@ -33,6 +33,7 @@ void bind_probe(py::module_& module);
 void bind_meta_tensor(py::module_& module);
 void bind_tape(py::module_& module);
 void bind_watch(py::module_& module);
+void bind_paging(py::module_& module);
 void bind_torch_arena(py::module_& module);
 
 // Raises memplan's errors as the classes in memplan.errors.

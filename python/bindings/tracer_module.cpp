@@ -15,5 +15,6 @@ PYBIND11_MODULE(_tracer, module) {
   bindings::bind_meta_tensor(module);
   bindings::bind_tape(module);
   bindings::bind_watch(module);
+  bindings::bind_paging(module);
   bindings::bind_torch_arena(module);
 }

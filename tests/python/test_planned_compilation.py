@@ -1,6 +1,7 @@
 """A plan compiles layers and losses itself, or keeps the script's own compiled graphs."""
 
 import random
+import re
 
 import memplan
 import pytest
@@ -147,3 +148,22 @@ def test_a_script_that_compiles_is_planned_with_its_own_graphs(memplan_cli, writ
     assert plan["unplanned"]["peak_reserved"] == plain["peak_reserved"]
     assert "ruled out" not in planned.stdout
     assert not planned.assumes("torch.compile is ignored")
+
+
+FLEX = """
+from torch.nn.attention.flex_attention import flex_attention
+attend, model = torch.compile(flex_attention), nn.Linear(64, 64).to("cuda", torch.bfloat16)
+optimizer = torch.optim.SGD(model.parameters())
+for step in range(2):
+    x = model(torch.randn(1, 8, 8192, 64, device="cuda", dtype=torch.bfloat16))
+    attend(x, x, x).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+
+
+def test_the_leanest_plan_keeps_graphs_that_take_less_than_eager_code(memplan_cli, write_script):
+    options = ("--gpu=h100", "--budget=20MiB", "-o", "plan.json", write_script(FLEX))
+    refusal = memplan_cli("plan", *options, status=1, json_report=False).stdout
+    # Eager, the scores alone take 2 GiB.
+    assert int(re.search(r"The leanest needs .*?\((\d+) bytes", refusal)[1]) < 1 << 30

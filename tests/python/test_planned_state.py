@@ -249,8 +249,8 @@ def test_what_is_offloaded_does_not_depend_on_where_the_weights_are(torch_device
 
 def test_a_cpu_update_shares_its_chunk_with_a_frozen_weight_that_is_still_in_use(torch_device, monkeypatch):
     """As an adapter does with the weight that it adapts."""
-    wait, run_step = Link.wait, PartialStep.run
-    monkeypatch.setattr(Link, "wait", lambda link, done: time.sleep(0.02) or wait(link, done))
+    wait, run_step = Link.wait_for_slot, PartialStep.run
+    monkeypatch.setattr(Link, "wait_for_slot", lambda link, stream: time.sleep(0.02) or wait(link, stream))
     monkeypatch.setattr(PartialStep, "run", lambda step, updates: time.sleep(0.01) or run_step(step, updates))
 
     def run(chunks):

@@ -14,7 +14,7 @@ from planned import assert_same, plan_for
 def test_a_state_dict_is_read_and_copied_on_the_host(torch_device, monkeypatch):
     expected, run = Run(torch_device).weight.detach().cpu(), Run(torch_device, "host")
     run.start()
-    monkeypatch.setattr(Link, "wait", None)  # every use of a slot calls it
+    monkeypatch.setattr(Link, "wait_for_slot", None)  # every use of a slot calls it
     entry = run.model.state_dict()["layers.1.weight"]
     snapshot = copy.deepcopy(entry)
     assert isinstance(snapshot, Paged)

@@ -127,6 +127,10 @@ void bind_chunk_store(py::module_& module) {
                                                [store](rt::Uses& /*uses*/) {}));
           },
           "chunk"_a, "stream"_a)
+      .def("_acquire_offset",
+           [](Store& store, std::size_t chunk, const PyStream& stream) {
+             return static_cast<Bytes>(store.acquire(chunk, stream.get())) * store.chunk_bytes();
+           })
       .def(
           "release",
           [=](Store& store, std::size_t chunk, const PyStream& stream, bool modified) {

@@ -7,4 +7,5 @@ PYBIND11_MODULE(_runtime, module) {
   bindings::bind_streams(module);
   bindings::bind_arrays(module);
   bindings::bind_allocators(module);
+  bindings::bind_transfers(module);
 }

@@ -79,5 +79,6 @@ void bind_streams(py::module_& module);
 void bind_arrays(py::module_& module);
 void bind_exchange(py::module_& module, py::class_<DeviceView>& view);
 void bind_allocators(py::module_& module);
+void bind_transfers(py::module_& module);
 
 }  // namespace memplan::bindings

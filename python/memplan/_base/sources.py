@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+import glob
 import os
 import re
+import sys
 import sysconfig
 
 from memplan._base.text import printable
@@ -24,14 +27,27 @@ _TORCH_ROLES = {
 }
 
 
+@functools.cache
+def name_if_installed(file: str) -> str | None:
+    """The path from its package's folder down, if pip put it there. `pip install --target` can choose any folder."""
+    if installed := _INSTALLED.match(file):
+        return installed[1]
+    for folder in sys.path:
+        name = file.removeprefix(folder + os.sep)
+        package = name.partition(os.sep)[0]
+        if folder and package != name != file and glob.glob(f"{glob.escape(package)}-*.dist-info", root_dir=folder):
+            return name
+    return None
+
+
 def is_installed(file: str) -> bool:
-    return _INSTALLED.match(file) is not None
+    return name_if_installed(file) is not None
 
 
 def classify(file: str) -> tuple[str, bool]:
     """The name to show, which is empty for machinery, and whether the file is the user's."""
-    if installed := _INSTALLED.match(file):
-        return ("" if installed[1].startswith(("torch/", "memplan/")) else printable(installed[1])), False
+    if (name := name_if_installed(file)) is not None:
+        return ("" if name.startswith(("torch/", "memplan/")) else printable(name)), False
     return ("", False) if file.startswith(_MACHINERY) or _GENERATED.search(file) else (printable(file), True)
 
 

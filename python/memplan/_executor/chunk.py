@@ -30,6 +30,30 @@ class _Visit:
     writes: int  # to the paged tensor, when it was fetched
 
 
+def _is_resident(member: Member, state: dict[str, Any]) -> bool:
+    """Whether its weight, its gradient and its state are all ordinary tensors."""
+    plain = torch.Tensor
+    is_plain = not isinstance(member.parameter, Paged) and type(member.parameter.grad) is plain
+    return is_plain and all(type(value) is plain for value in state.values())
+
+
+def _update_resident(
+    optimizer: Optimizer, members: list[Member], states: list[dict[str, Any]], step: PartialStep
+) -> None:
+    """Nothing has to move, so the optimizer works on its own state."""
+    updates = []
+    for member, state in zip(members, states, strict=True):
+        parameter = member.parameter
+        assert member.group is not None
+        assert parameter.grad is not None
+        updates.append(Update(member.group, parameter.detach(), parameter.grad, state, member.position))
+    torch.autograd.graph.increment_version([member.parameter for member in members])
+    step.run(updates)
+    for member, state in zip(members, states, strict=True):
+        if state:
+            optimizer.state[member.parameter] = state
+
+
 class Chunk:
     def __init__(self, link: Link, members: list[Member], placement: ChunkPlacement, is_oversize: bool) -> None:
         self._link, self.members, self.is_oversize = link, members, is_oversize
@@ -84,10 +108,13 @@ class Chunk:
 
     def update_on_gpu(self, optimizer: Optimizer, members: list[Member], step: PartialStep) -> list[Transfer]:
         """Returns the copies that take the state back to the host."""
+        states = [optimizer.state.get(member.parameter, {}) for member in members]
+        if not self.state_on_host and not self._visits and all(map(_is_resident, members, states)):
+            _update_resident(optimizer, members, states, step)
+            return []
         self.prefetch(optimizer, members if self.on_cpu else self.members, with_gradients=True)
         for transfer in self._arriving:
             transfer.finish()
-        states = [optimizer.state.get(member.parameter, {}) for member in members]
         held = [held_entries(FlatState(state)) if self.state_on_host else set() for state in states]
         updates = []
         for member in members:

@@ -232,6 +232,9 @@ class Executor:
                     f"{path} was given {found[1:]} as {key}: plan again, tracing the largest batch"
                 )
 
+    def needs_tape(self) -> bool:
+        return self._activations is not None
+
     def open_tape(self, device: torch.device, persistent: list[torch.Tensor]) -> Tape | None:
         return self._activations.tape(self.link_for(device), persistent) if self._activations else None
 
@@ -263,7 +266,7 @@ class Executor:
         self._assign_chunks()
         tape = None
         # The script's own saved-tensor hooks, such as a checkpoint's, already decide what is saved, so get no tape.
-        if torch.is_grad_enabled() and not has_saved_tensor_hooks():
+        if self.needs_tape() and torch.is_grad_enabled() and not has_saved_tensor_hooks():
             tensors = [tensor for module in self._trees[model].modules for tensor in own_tensors(module)]
             tape = self.open_tape(next((each.device for each in tensors if each.is_cuda), tensors[0].device), tensors)
         self._pass.is_open, self._pass.tape = True, tape

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
+import functools
 from collections.abc import Iterable
 from concurrent.futures import Executor, ThreadPoolExecutor
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,8 +14,7 @@ from memplan._native import _runtime as runtime
 from memplan._torch.internals import current_stream, stream_with_id
 
 
-@dataclasses.dataclass(frozen=True)
-class Span:
+class Span(NamedTuple):
     """Bytes on the device, with what keeps them alive."""
 
     owner: object
@@ -40,23 +40,24 @@ class Host:
         return torch.from_numpy(np.from_dlpack(self.array))
 
 
+def _wait_for(done: runtime.Event, streams: list[int]) -> None:
+    """With no streams, the calling thread waits."""
+    runtime.make_wait(streams, done) if streams else done.synchronize()
+
+
 class Transfer:
     """A copy on its way. Its device memory stays allocated until the streams that could reuse it wait for the copy.
 
     That takes the place of record_stream, whose effect on memory depends on timing.
     """
 
-    def __init__(self, span: Span, done: runtime.Event | None, streams: Iterable[runtime.Stream]) -> None:
+    def __init__(self, span: Span, done: runtime.Event | None, streams: list[int]) -> None:
         self._span: Span | None = span
-        self.done = done
-        self._streams = list(streams)
+        self.done, self._streams = done, streams
 
     def finish(self) -> None:
         if self._span and self.done:
-            for stream in self._streams:
-                stream.wait(self.done)
-            if not self._streams:
-                self.done.synchronize()
+            _wait_for(self.done, self._streams)
         self._span = None
 
     __del__ = finish
@@ -70,18 +71,22 @@ class Link:
         self._place = runtime.Device(f"cuda:{device.index}" if device.type == "cuda" else "emulated")
         self.inward, self.outward = runtime.Stream(self._place), runtime.Stream(self._place)
         self._buffers = runtime.BufferManager(self.outward)
+        self._view_of_stream = functools.cache(functools.partial(runtime.Stream.view, device=self._place))
+        self._handles: dict[int, int] = {}  # of torch's streams, by their ids
 
     def current(self) -> int:
         return current_stream(self.device) if self._is_gpu else 0
 
     def handle_of(self, stream_id: int) -> int:
-        return stream_with_id(self.device, stream_id) if self._is_gpu else 0
+        if stream_id not in self._handles:
+            self._handles[stream_id] = stream_with_id(self.device, stream_id) if self._is_gpu else 0
+        return self._handles[stream_id]
 
     def stream(self, handle: int) -> runtime.Stream:
-        return runtime.Stream.view(handle, self._place)
+        return self._view_of_stream(handle)
 
-    def _streams(self, handles: Iterable[int]) -> list[runtime.Stream]:
-        return [self.stream(handle) for handle in handles] if self._is_gpu else []
+    def _streams(self, handles: Iterable[int] | None) -> list[int]:
+        return [] if not self._is_gpu else [self.current()] if handles is None else list(handles)
 
     def view(self, span: Span) -> runtime.DeviceView:
         return runtime.DeviceView(span.address, span.size, "uint8", self._place)
@@ -89,17 +94,10 @@ class Link:
     def host(self, size: int, pinned: bool = True) -> Host:
         return Host(self._buffers.allocate(size, "uint8", "pinned_pool" if pinned else "cpu"), size)
 
-    def _after(self, stream: runtime.Stream, handles: Iterable[int] | None) -> list[runtime.Stream]:
-        streams = self._streams([self.current()] if handles is None else handles)
-        for each in streams:
-            stream.wait(each.record())
-        return streams
-
     def send(self, span: Span, host: Host, streams: Iterable[int] | None = None) -> Transfer:
         """After the work on `streams`, which by default is the current one."""
-        waiting = self._after(self.outward, streams)
-        self.view(span).copy_to(host.array, self.outward)
-        return Transfer(span, self.outward.record(), waiting)
+        waiting = self._streams(streams)
+        return Transfer(span, runtime.start_send(self.outward, span.address, span.size, host.array, waiting), waiting)
 
     def mark(self) -> runtime.Event | None:
         """The end of the work that the current stream has queued."""
@@ -111,13 +109,19 @@ class Link:
         """With `after`, the caller knows that no later work uses the span."""
         if after:
             self.inward.wait(after)
-        waiting = self._streams(streams or ()) if after else self._after(self.inward, streams)
-        self.view(span).copy_from(host.array, self.inward)
-        return Transfer(span, self.inward.record(), waiting)
+        waiting = self._streams((streams or ()) if after else streams)
+        done = runtime.start_fetch(self.inward, span.address, span.size, host.array, [] if after else waiting)
+        return Transfer(span, done, waiting)
 
     def wait(self, done: runtime.Event | None) -> None:
         """Makes the current stream wait."""
-        Transfer(Span(None, 0, 0), done, self._streams([self.current()])).finish()
+        if done:
+            _wait_for(done, self._streams(None))
+
+    def wait_for_slot(self, stream: runtime.Stream) -> None:
+        """A chunk store makes the stream wait for a slot. On the CPU, ops do not run on that stream."""
+        if not self._is_gpu:
+            stream.synchronize()
 
     def fill(self, on_host: torch.Tensor, source: torch.Tensor) -> None:
         """Copies a tensor, from the host or the device, into one on the host. Waits for the copy."""

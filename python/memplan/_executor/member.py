@@ -13,7 +13,7 @@ from memplan._executor.link import Host, Link, Span, Transfer
 from memplan._executor.ownership import is_movable, owns_its_memory, script_holds_entry, script_holds_gradient
 from memplan._executor.paged import Paged, Place
 from memplan._executor.spent import Spent
-from memplan._torch.internals import storage_id
+from memplan._torch.internals import storage_id, unobserved
 
 
 @dataclasses.dataclass(eq=False)
@@ -33,7 +33,8 @@ class Member:
     def realize_gradient(self) -> None:
         """Replaces a spent gradient that the script has zeroed by an ordinary tensor."""
         if isinstance(gradient := self.parameter.grad, Spent) and gradient.contents.is_known:
-            self.parameter.grad = gradient.give_up()
+            with unobserved():
+                self.parameter.grad = gradient.give_up()
 
     def look_for_gradient_aliases(self) -> None:
         """Not in the gradient's own hook, during which autograd holds an alias too."""

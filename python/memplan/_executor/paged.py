@@ -19,12 +19,12 @@ from memplan._native import _tracer
 from memplan._torch.internals import (
     allow_foreach,
     become,
+    handle_of,
     handles_of,
     is_dense,
     is_view,
     no_torch_function,
     storage_id,
-    tree_map_only,
     unobserved,
     view_of,
     wrapper,
@@ -105,8 +105,8 @@ class Paged(torch.Tensor):
 
     def within(self, buffer: torch.Tensor, offset: int = 0) -> torch.Tensor:
         """This tensor, given a buffer with its home's bytes at `offset`."""
-        start = (offset + self.place.offset) // self.element_size() + int(self.storage_offset())
-        return view_of(buffer.untyped_storage(), self.dtype, start, self.shape, self.stride())
+        plain: torch.Tensor = _tracer.lay_over(handle_of(buffer), handle_of(self), offset + self.place.offset)
+        return plain
 
     def on_host(self) -> torch.Tensor:
         return self.within(self.place.home.on_host())
@@ -218,21 +218,36 @@ class Paged(torch.Tensor):
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         if is_view(op) and isinstance(source := args[0], Paged):
-            whole = torch.empty(source.place.size // source.element_size(), dtype=source.dtype, device="meta")
-            views = op(whole.as_strided(source.shape, source.stride(), source.storage_offset()), *args[1:], **kwargs)
-            return tree_map_only(torch.Tensor, lambda view: Paged.make(source.place, view, source.has_address), views)
-        if op is torch.ops.aten._to_copy.default and kwargs.get("device") == _CPU != args[0].device:
+            views = op(_tracer.lay_over_meta(source.place.size, handle_of(source)), *args[1:], **kwargs)
+            return _converted(views, torch.Tensor, lambda view: Paged.make(source.place, view, source.has_address))
+        if op is _TO_COPY and kwargs.get("device") == _CPU != args[0].device:
             args[0].place.check(str(op))
             return op(args[0].on_host(), **kwargs)
-        if torch.Tag.inplace_view in op.tags:
+        reshapes, is_foreach = _traits_of(op)
+        if reshapes:
             raise refusal(f"{op} cannot reshape a tensor that the plan keeps on the host: use the out-of-place op")
-        if "_foreach_" in op.name() and len(args[0]) > 1:
+        if is_foreach and len(args[0]) > 1:
             return _one_at_a_time(op, args, kwargs)
         return _on_device(op, args, kwargs)
 
 
 _CPU = torch.device("cpu")
+_TO_COPY = torch.ops.aten._to_copy.default
 allow_foreach(Paged)
+
+
+@functools.cache
+def _traits_of(op: Any) -> tuple[bool, bool]:
+    return torch.Tag.inplace_view in op.tags, "_foreach_" in op.name()
+
+
+def _converted(value: Any, kind: type, convert: Callable[[Any], Any]) -> Any:
+    """An op's arguments or results, with each of that kind converted. A pytree would take longer than the op."""
+    if isinstance(value, kind):
+        return convert(value)
+    if type(value) in (list, tuple):
+        return type(value)([_converted(each, kind, convert) for each in value])
+    return value
 
 
 def _convert(weight: Paged, *args: Any, **kwargs: Any) -> Paged:
@@ -311,5 +326,6 @@ def _on_device(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             borrowed = any(storage_id(result) == storage_id(buffer) for buffer, _ in buffers.values())
             return result.clone() if borrowed else result
 
-        args, kwargs = tree_map_only(Paged, bring, (args, kwargs))
-        return tree_map_only(torch.Tensor, detach_from_slot, op(*args, **kwargs))
+        args = _converted(args, Paged, bring)
+        kwargs = {name: _converted(value, Paged, bring) for name, value in kwargs.items()}
+        return _converted(op(*args, **kwargs), torch.Tensor, detach_from_slot)

@@ -133,15 +133,14 @@ class Updates:
         if self._weak_optimizer() is None:
             return
         chunk, member = self._members[number]
-        with unobserved():
-            if self._hooked != (chunk, member):
-                self._take_hooked()
-            if runs_alone(self._gradient_hooks[number]):
-                self._take(chunk, member)
-            else:
-                # Other hooks may be still to come, and may keep an alias. Both are settled by the next gradient.
-                self._ready.discard(member)
-                self._hooked = chunk, member
+        if self._hooked != (chunk, member):
+            self._take_hooked()
+        if runs_alone(self._gradient_hooks[number]):
+            self._take(chunk, member)
+        else:
+            # Other hooks may be still to come, and may keep an alias. Both are settled by the next gradient.
+            self._ready.discard(member)
+            self._hooked = chunk, member
 
     def _take_hooked(self) -> None:
         hooked, self._hooked = self._hooked, None
@@ -156,12 +155,15 @@ class Updates:
             self._has_begun = True
             self._find_groups()
             if self._in_backward:
-                self._prefetch_from(0, with_gradients=False)
+                with unobserved():
+                    self._prefetch_from(0, with_gradients=False)
         member.realize_gradient()
         self._ready.add(member)
-        trained = [each for each in chunk.members if each.parameter.requires_grad]
-        if not all(each in self._ready and each.has_gradient() for each in trained):
-            return
+        if all(each in self._ready and each.has_gradient() for each in chunk.members if each.parameter.requires_grad):
+            with unobserved():
+                self._take_chunk(chunk)
+
+    def _take_chunk(self, chunk: Chunk) -> None:
         self._ready.difference_update(chunk.members)
         if self._in_backward and not self._must_wait_for_step(chunk):
             self._early.note(self._optimizer, self._update(chunk))

@@ -65,26 +65,22 @@ class ChunkHome(Home):
 
     @contextlib.contextmanager
     def on_device(self, modifies: bool) -> Iterator[tuple[torch.Tensor, int]]:
+        pager, stream = self._pager, self.link.stream(self.link.current())
         self.wait_for_update()
         with self._in_use:
-            yield from self._visit(modifies)
-
-    def _visit(self, modifies: bool) -> Iterator[tuple[torch.Tensor, int]]:
-        pager, store = self._pager, self._pager.store
-        stream = self.link.stream(self.link.current())
-        try:
-            offset = store.acquire(self._number, stream).ptr - pager.slots.data_ptr()
-        except OutOfMemory:
-            # One op uses more chunks than there are slots.
-            with LooseHome(self.link, self._host()).on_device(modifies) as visit:
-                yield visit
-            return
-        pager.note_use(self._number)
-        try:
-            self.link.wait(stream.record())
-            yield pager.slots, offset
-        finally:
-            store.release(self._number, stream, modifies)
+            try:
+                offset = pager.store._acquire_offset(self._number, stream)
+            except OutOfMemory:
+                # One op uses more chunks than there are slots.
+                with LooseHome(self.link, self._host()).on_device(modifies) as visit:
+                    yield visit
+                return
+            pager.note_use(self._number)
+            try:
+                self.link.wait_for_slot(stream)
+                yield pager.slots, offset
+            finally:
+                pager.store.release(self._number, stream, modifies)
 
     def _host(self) -> Host:
         return Host(self._pager.store.on_host(self._number), self._pager.chunk_bytes)

@@ -17,7 +17,7 @@ from torch.profiler import ProfilerAction
 
 from memplan._api import step as api
 from memplan._api.plan import Plan
-from memplan._base.errors import BadInput, MemplanError
+from memplan._base.errors import BadInput, MemplanError, Unsupported
 from memplan._base.files import write_atomically
 from memplan._base.sources import classify
 from memplan._base.text import printable
@@ -91,6 +91,8 @@ class Profiler:
             raise BadInput("another memplan.profile is running: end that one first")
         devices = [parameter.device for parameter in self._model.parameters()]
         self._device = next((each for each in devices if each.type == "cuda"), torch.device("cpu"))
+        if self._device.type == "cuda" and torch.cuda.get_allocator_backend() == "pluggable":
+            raise Unsupported("a pluggable allocator, such as memplan's arena, reports no events: use torch's own")
         _tracer.locate_sources(classify)
         if self._schedule(self.step_num) in _RECORDING:
             self._begin()

@@ -27,6 +27,7 @@ _SLOWDOWN_BY_RETRIES = 2
 _HOPELESS = 1.15
 # A second finalist is traced only if it may take less than this share of the first one's time.
 _WORTH_ANOTHER_TRACE = 0.985
+_WORTH_A_LATER_TRACE = 0.95
 _QUICK_EFFORT = 500
 
 
@@ -105,6 +106,7 @@ class SurveySearch:
         Each trace shows how much the allocator adds to the live bytes, and the next search's target allows for that.
         """
         cap, target, best = self._cap, self._first_target, None
+        too_high = 0  # the latest target that did not fit
         tried: list[PlanData] = []
         for attempt in range(_MOST_FINALISTS):
             solution = self._solve(target, tried)
@@ -119,13 +121,17 @@ class SurveySearch:
                 best = candidate
             if last.is_calm:
                 # It left some room, which a faster solution may use.
-                target = min(target, solution["peak"]) + cap - last.unlimited - cap // 200
-                faster = self._search.fastest(target, self._limits.host, effort=_QUICK_EFFORT) if attempt == 0 else None
-                if not faster or faster["seconds"] > _WORTH_ANOTHER_TRACE * solution["seconds"]:
+                lower = min(target, solution["peak"])
+                target = lower + cap - last.unlimited - cap // 200
+                target = min(target, (lower + too_high) // 2) if too_high else target
+                faster = self._search.fastest(target, self._limits.host, effort=_QUICK_EFFORT)
+                share = _WORTH_A_LATER_TRACE if attempt else _WORTH_ANOTHER_TRACE
+                if not faster or faster["seconds"] > share * solution["seconds"]:
                     break
             elif best and best.finalist.is_calm:
                 break
             else:
+                too_high = min(target, solution["peak"])
                 # Lower the target by what it was over, and by a margin that doubles with each attempt.
                 over = (last.unlimited if last.fits else min(last.unlimited, last.needed + cap // 50)) - cap
                 target = min(target, solution["peak"]) - max(over, 0) - cap // 200 * 2**attempt

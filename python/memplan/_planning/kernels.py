@@ -22,6 +22,8 @@ from memplan._tracing.traced import Traced
 from memplan._tracing.warm import WarmTracer
 
 _Result = TypeVar("_Result")
+_AS_WRITTEN = SurveyRequest(script_compiles=True)
+_KEEPING_GRAPHS = "Keeping the script's compiled graphs"
 _EAGER_NOTE = "No plan fits with compiled kernels, so this one turns the script's torch.compile off."
 
 
@@ -49,7 +51,7 @@ class Planner:
 
     @functools.cached_property
     def _as_written(self) -> Planning:
-        return self._planning(SurveyRequest(script_compiles=True)) if self._script_compiles else self._eager
+        return self._planning(_AS_WRITTEN) if self._script_compiles else self._eager
 
     def _attempt(self, request: SurveyRequest, what: str, use: Callable[[Planning], _Result]) -> _Result | None:
         """Compiling can fail in ways that say nothing of the script, so such a failure only ends this attempt."""
@@ -65,7 +67,7 @@ class Planner:
     def _results(self, use: Callable[[Planning], _Result | None]) -> Iterator[_Result | None]:
         """Of the script's own kernels, and then of those that the plan would compile."""
         if self._script_compiles:
-            yield self._attempt(SurveyRequest(script_compiles=True), "Keeping the script's compiled graphs", use)
+            yield self._attempt(_AS_WRITTEN, _KEEPING_GRAPHS, use)
         else:
             yield use(self._eager)
         if self._limits.compiles or (self._script_compiles and not self._limits.exact):
@@ -76,7 +78,7 @@ class Planner:
         return self._script_compiles and not self._limits.exact
 
     def _noted(self, best: Finalist, *notes: str) -> tuple[PlanData, Traced]:
-        assumptions = [*best.plan.assumptions, *self._notes, *filter(None, notes)]
+        assumptions = [*best.plan.assumptions, *dict.fromkeys(self._notes), *filter(None, notes)]
         return replace(best.plan, assumptions=assumptions), best.traced
 
     def fastest(self) -> tuple[PlanData, Traced]:
@@ -93,11 +95,18 @@ class Planner:
             if not leanest.fits or (
                 leanest.plan.script_compiles and properties_of(leanest.traced.trace).other_outcomes
             ):
-                raise DoesNotFit(refusal_for(leanest, self._limits, self._notes))
-            return self._noted(leanest, _EAGER_NOTE * self._may_turn_eager)
+                raise DoesNotFit(refusal_for(leanest, self._limits, list(dict.fromkeys(self._notes))))
+            return self._noted(leanest, _EAGER_NOTE * (self._may_turn_eager and not leanest.plan.script_compiles))
         best = min(found, key=lambda each: each.plan.predicted.seconds_per_step or 0)
         could_compile = not (self._limits.compiles or self._script_compiles or self._limits.exact)
         return self._noted(best, fusion_note(best) if could_compile else "")
+
+    def _leanest_of_all(self) -> Finalist:
+        """Eager code can run in tiles, but some of it takes far more than when compiled, as flex_attention does."""
+        if not self._may_turn_eager:
+            return self._as_written.leanest()
+        compiled = self._attempt(_AS_WRITTEN, _KEEPING_GRAPHS, Planning.leanest)
+        return min(filter(None, (self._eager.leanest(), compiled)), key=lambda each: each.needed)
 
     def leanest(self, like: PlanData | None = None) -> Finalist:
         """The plan that needs the least memory, however slow.
@@ -105,7 +114,7 @@ class Planner:
         `like` is such a plan for another size. Starting from what that found out saves some surveys.
         """
         if like is None:
-            return (self._as_written if self._limits.exact else self._eager).leanest()
+            return self._leanest_of_all()
         fallbacks = {each.field: rows for each in FALLBACKS if (rows := each.rows_in(like))}
         request = SurveyRequest(functions=like.functions, fallbacks=fallbacks, script_compiles=like.script_compiles)
         return self._planning(request).leanest()

@@ -74,7 +74,8 @@ def set_data(tensor: torch.Tensor, value: torch.Tensor) -> None:
 
 def inner_names(value: Any) -> list[str]:
     """The attributes in which a tensor subclass keeps its data, if it says so."""
-    return list(value.__tensor_flatten__()[0]) if hasattr(type(value), "__tensor_flatten__") else []
+    is_wrapper = type(value) is not torch.Tensor and hasattr(type(value), "__tensor_flatten__")
+    return list(value.__tensor_flatten__()[0]) if is_wrapper else []
 
 
 def with_inner(tensor: Any, convert: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
@@ -109,6 +110,11 @@ def view_of(
     storage: torch.UntypedStorage, dtype: torch.dtype, offset: int, sizes: Sequence[int], strides: Sequence[int]
 ) -> torch.Tensor:
     return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, sizes, strides)
+
+
+def handle_of(tensor: torch.Tensor) -> int:
+    """For a tensor whose class has no __torch_function__ of its own."""
+    return tensor._cdata
 
 
 @contextlib.contextmanager

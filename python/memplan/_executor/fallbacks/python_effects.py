@@ -24,10 +24,10 @@ from typing import Any, NoReturn
 import torch
 
 from memplan._base.garbage import no_collections
-from memplan._base.sources import PACKAGE_FOLDER, is_installed
+from memplan._base.sources import PACKAGE_FOLDER, is_installed, name_if_installed
 
 # These libraries fill caches and edit keyword arguments as they run, so their own lines are not checked.
-_TRUSTED = re.compile(r"/(site|dist)-packages/(transformers|peft|einops|triton|bitsandbytes|liger_kernel)/")
+_TRUSTED = ("transformers/", "peft/", "einops/", "triton/", "bitsandbytes/", "liger_kernel/")
 _TRUSTED_FOLDERS = (PACKAGE_FOLDER, os.path.dirname(torch.__file__) + os.sep)
 _STANDARD = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
 _PURE_STANDARD = {"abc", "collections", "contextlib", "enum", "functools", "inspect", "typing", "weakref"}
@@ -100,7 +100,7 @@ def _read(code: CodeType) -> _Code:
 
 @functools.cache
 def _kind_of(file: str) -> str:
-    if file.startswith(_TRUSTED_FOLDERS) or _TRUSTED.search(file):
+    if file.startswith(_TRUSTED_FOLDERS) or (name_if_installed(file) or "").startswith(_TRUSTED):
         return "trusted"
     return "standard" if file.startswith(_STANDARD) and not is_installed(file) else "checked"
 

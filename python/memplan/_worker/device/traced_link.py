@@ -45,7 +45,7 @@ class _Updater(Executor):
 @dataclasses.dataclass(frozen=True)
 class _Slot:
     memory: torch.Tensor
-    ptr: int
+    offset: int
 
 
 class _ChunkStore:
@@ -54,18 +54,18 @@ class _ChunkStore:
     def __init__(self, size: int, chunks: int, slots: torch.Tensor) -> None:
         self._chunks = [_host_bytes(size, slots.device) for _ in range(chunks)]
         with unobserved():
-            self._free = [_Slot(each, each.data_ptr()) for each in slots.split(size)]
+            self._free = [_Slot(each, number * size) for number, each in enumerate(slots.split(size))]
         self._taken: dict[int, _Slot] = {}
         self._users: collections.Counter[int] = collections.Counter()
 
-    def acquire(self, chunk: int, stream: object) -> _Slot:
+    def _acquire_offset(self, chunk: int, stream: object) -> int:
         if chunk not in self._taken:
             if not self._free:
                 raise OutOfMemory("every slot is in use")
             self._taken[chunk] = self._free.pop()
             move(self._taken[chunk].memory, self._chunks[chunk])
         self._users[chunk] += 1
-        return self._taken[chunk]
+        return self._taken[chunk].offset
 
     def release(self, chunk: int, stream: object, modified: bool) -> None:
         if modified:
@@ -84,11 +84,6 @@ class _ChunkStore:
         """Nothing is loaded ahead, since no copy takes time."""
 
 
-class _Stream:
-    def record(self) -> None:
-        """There is no event to wait for."""
-
-
 class TracedLink(Link):
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -100,7 +95,7 @@ class TracedLink(Link):
         return 0
 
     def stream(self, handle: int) -> Any:
-        return _Stream()
+        return None
 
     def host(self, size: int, pinned: bool = True) -> Host:
         return Host(_host_bytes(size, self.device), size)
@@ -108,7 +103,7 @@ class TracedLink(Link):
     def send(self, span: Span, host: Host, streams: Iterable[int] | None = None) -> Transfer:
         assert isinstance(span.owner, torch.Tensor)
         move(host.tensor(), span.owner)
-        return Transfer(span, None, ())
+        return Transfer(span, None, [])
 
     def mark(self) -> None:
         pass
@@ -117,9 +112,12 @@ class TracedLink(Link):
         assert isinstance(span.owner, torch.Tensor)
         _blur(span.owner)
         move(span.owner, host.tensor())
-        return Transfer(span, None, ())
+        return Transfer(span, None, [])
 
     def wait(self, done: object) -> None:
+        pass
+
+    def wait_for_slot(self, stream: object) -> None:
         pass
 
     def fill(self, on_host: torch.Tensor, source: torch.Tensor) -> None:

@@ -162,6 +162,9 @@ class Surveyor(Executor):
         for key, found in structure.extents_of(args, kwargs).items():
             seen[key] = [max(pair) for pair in itertools.zip_longest(found, seen.get(key, []), fillvalue=0)]
 
+    def needs_tape(self) -> bool:
+        return True
+
     def open_tape(self, device: torch.device, persistent: list[torch.Tensor]) -> _tracer.Tape:
         return self._runs.tape(str(device), handles_of(persistent))
 
