@@ -1,6 +1,7 @@
 #include "memory/live_run.h"
 
 #include <algorithm>
+#include <future>
 #include <set>
 
 namespace memplan {
@@ -107,7 +108,11 @@ std::vector<std::size_t> LiveRun::stretches_to_keep() const {
 Renumbering LiveRun::shorten(Trace& trace) {
   collect_peaks(trace);
   const std::array replays{&limited_, &unlimited_, &worse_, &better_, &other_addresses_};
-  for (Replay* replay : replays) replay->advance(trace);
+  std::vector<std::future<void>> catching_up;
+  for (Replay* replay : replays) {
+    catching_up.push_back(std::async([replay, &trace] { replay->advance(trace); }));
+  }
+  for (std::future<void>& each : catching_up) each.get();
 
   const std::vector<std::size_t> kept = stretches_to_keep();
   std::vector<EventRange> ranges;

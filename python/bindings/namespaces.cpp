@@ -1,12 +1,25 @@
 // Lists a model's modules, and sums up their attributes. --whole-run does both at each step.
 #include <algorithm>
 #include <bit>
+#include <memory_resource>
 #include <unordered_set>
 
 #include "python/bindings/topics.h"
 
 namespace memplan::bindings {
 namespace {
+
+// The objects that a walk has met. It takes its memory in a few large pieces.
+class Seen {
+ public:
+  bool is_new(py::handle object) { return seen_.insert(object.ptr()).second; }
+
+ private:
+  static constexpr std::size_t kUsualCount = 1024;
+
+  std::pmr::monotonic_buffer_resource memory_{32 * kUsualCount};
+  std::pmr::unordered_set<PyObject*> seen_{kUsualCount, &memory_};
+};
 
 bool is_plain(PyObject* value) {
   return value == Py_None || PyBool_Check(value) || PyLong_CheckExact(value) ||
@@ -23,7 +36,7 @@ bool is_container(PyObject* value) {
 std::pair<std::uint64_t, py::list> summarise(const std::vector<py::dict>& namespaces) {
   std::uint64_t hash = 0;
   py::list others;
-  std::unordered_set<PyObject*> seen;
+  Seen seen;
   for (const py::dict& each : namespaces) {
     for (const auto& [name, value] : each) {
       auto part = static_cast<std::uint64_t>(std::bit_cast<std::uintptr_t>(value.ptr()));
@@ -31,7 +44,7 @@ std::pair<std::uint64_t, py::list> summarise(const std::vector<py::dict>& namesp
         part = static_cast<std::uint64_t>(py::hash(value));
       } else if (is_container(value.ptr())) {
         part = py::len(value);
-      } else if (seen.insert(value.ptr()).second) {
+      } else if (seen.is_new(value)) {
         others.append(value);
       }
       hash = (hash ^ part) * 0x100000001b3U + (hash >> 29U) + 1;
@@ -42,7 +55,12 @@ std::pair<std::uint64_t, py::list> summarise(const std::vector<py::dict>& namesp
 
 template <class Visit>
 void for_each_member(py::handle module, const py::str& kind, const Visit& visit) {
-  const py::object members = module.attr(kind);
+  // The ordinary lookup goes through a slow wrapper in any class that has a __getattr__.
+  PyObject* const own = PyObject_GenericGetAttr(module.ptr(), kind.ptr());
+  if (own == nullptr) PyErr_Clear();
+  const auto members =
+      own != nullptr ? py::reinterpret_steal<py::object>(own) : py::object(module.attr(kind));
+  if (PyDict_CheckExact(members.ptr()) && PyDict_GET_SIZE(members.ptr()) == 0) return;
   // An OrderedDict's order may differ from that of the dict inside it.
   const py::object items =
       PyDict_CheckExact(members.ptr()) ? members : py::dict(members.attr("items")());
@@ -60,13 +78,13 @@ void walk(py::handle root, const Visit& visit) {
     std::size_t depth;
   };
   const py::str children("_modules");
-  std::unordered_set<PyObject*> seen;
+  Seen seen;
   std::vector<Waiting> waiting{{{}, root, 0}};
   std::vector<py::handle> path;
   while (!waiting.empty()) {
     const Waiting next = waiting.back();
     waiting.pop_back();
-    if (!seen.insert(next.module.ptr()).second) continue;
+    if (!seen.is_new(next.module)) continue;
     path.resize(next.depth);
     if (next.depth > 0) path.back() = next.name;
     visit(path, next.module);
@@ -84,22 +102,47 @@ py::list modules_of(const py::object& root) {
   return found;
 }
 
-// Also gives the types of the modules.
-std::pair<py::list, py::set> named_parameters(const py::object& root) {
-  const py::str parameters("_parameters");
+// What one of torch's walks would give, and the types of the modules.
+using Listing = std::pair<py::list, py::set>;
+
+// `add` is given the list, and each module with its path.
+template <class Add>
+Listing listing(const py::object& root, const Add& add) {
   py::list found;
+  std::unordered_set<PyTypeObject*> known;
   py::set types;
-  std::unordered_set<PyObject*> seen;
   walk(root, [&](const std::vector<py::handle>& path, py::handle module) {
-    types.add(py::type::handle_of(module));
-    for_each_member(module, parameters, [&](py::handle name, py::handle parameter) {
-      if (!seen.insert(parameter.ptr()).second) return;
-      std::string text;
-      for (const py::handle part : path) text.append(part.cast<std::string_view>()) += '.';
-      found.append(py::make_tuple(text.append(name.cast<std::string_view>()), parameter));
-    });
+    if (known.insert(Py_TYPE(module.ptr())).second) types.add(py::type::handle_of(module));
+    add(found, path, module);
   });
   return {found, types};
+}
+
+// Each name ends in a dot.
+std::string joined(const std::vector<py::handle>& path) {
+  std::string text;
+  for (const py::handle part : path) text.append(part.cast<std::string_view>()) += '.';
+  return text;
+}
+
+Listing list_parameters(const py::object& root, bool with_names) {
+  const py::str parameters("_parameters");
+  Seen seen;
+  return listing(root, [&](py::list& found, const auto& path, py::handle module) {
+    for_each_member(module, parameters, [&](py::handle name, py::handle parameter) {
+      if (!seen.is_new(parameter)) return;
+      if (!with_names) return found.append(parameter);
+      found.append(py::make_tuple(joined(path).append(name.cast<std::string_view>()), parameter));
+    });
+  });
+}
+
+Listing list_named_modules(const py::object& root) {
+  return listing(root, [](py::list& found, const auto& path, py::handle module) {
+    std::string name = joined(path);
+    if (!name.empty()) name.pop_back();
+    found.append(py::make_tuple(name, module));
+  });
 }
 
 }  // namespace
@@ -107,7 +150,8 @@ std::pair<py::list, py::set> named_parameters(const py::object& root) {
 void bind_namespaces(py::module_& module) {
   module.def("summarise", summarise);
   module.def("modules_of", modules_of);
-  module.def("named_parameters", named_parameters);
+  module.def("list_parameters", list_parameters);
+  module.def("list_named_modules", list_named_modules);
 }
 
 }  // namespace memplan::bindings

@@ -365,6 +365,8 @@ def test_the_quicker_walks_over_modules_give_what_torch_s_do(trace):
             for name in "abc"[: draw.randrange(4)]:
                 module.add_module(name, draw.choice(made[:-1]))
         assert [(name, id(each)) for name, each in module.named_parameters()] == walk(module)
+        assert list(map(id, module.parameters())) == [each for _, each in walk(module)]
+        assert list(module.named_modules()) == list(module.named_modules(prefix=""))
         draw.choice(made[1:]).training = True
         assert not any(each.training for each in module.eval().modules())
         assert module.train().training != isinstance(module, Stubborn)
