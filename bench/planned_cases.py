@@ -1,6 +1,6 @@
 """Times plans beside an expert's tuning, on a GPU.
 
-python bench/planned_cases.py plan FOLDER [CASE...]    needs no GPU; also times `plan` against `trace`
+python bench/planned_cases.py plan FOLDER GPU [CASE...]    needs no GPU; also times `plan` against `trace`
 python bench/planned_cases.py run FOLDER [CASE...]
 """
 
@@ -42,6 +42,7 @@ CASES = {
     "B": _llama("1b 1 16384", 16, "--compile", peers=("fused_baselines liger 8 16", "fused_baselines liger 0")),
     "C": _llama("8b 2 4096", 24, "--compile", peers=("fused_baselines liger 2",)),
     "D": Case("qlora 81920 plain", "--budget=24GiB --host-budget=96GiB", ()),
+    "D128": Case("qlora 131072 plain", "--budget=24GiB --host-budget=96GiB", ()),
     "E": Case("qlora 8192 plain", "--budget=12GiB", ("qlora 8192 checkpoint 12",)),
 }
 
@@ -58,8 +59,8 @@ def timed_memplan(*arguments: object) -> tuple[float, str]:
     return time.perf_counter() - start, done.stdout.partition("\n")[0] or done.stderr[-1000:]
 
 
-def plan(folder: Path, name: str) -> None:
-    case, shared = CASES[name], ["--gpu=h100", "--steps=3", *command_of(CASES[name].job)]
+def plan(folder: Path, gpu: str, name: str) -> None:
+    case, shared = CASES[name], [f"--gpu={gpu}", "--steps=3", *command_of(CASES[name].job)]
     planning, verdict = timed_memplan("plan", "-o", folder / f"{name}.json", *case.options.split(), *shared)
     tracing, _ = timed_memplan("trace", *shared)
     print(f"{name}: planned in {planning:.1f} s, {planning / tracing:.2f} times a trace. {verdict}", flush=True)
@@ -87,5 +88,9 @@ def run(folder: Path, name: str) -> None:
 
 
 if __name__ == "__main__":
-    for each in sys.argv[3:] or CASES:
-        {"plan": plan, "run": run}[sys.argv[1]](Path(sys.argv[2]), each)
+    if sys.argv[1] == "plan":
+        for each in sys.argv[4:] or CASES:
+            plan(Path(sys.argv[2]), sys.argv[3], each)
+    else:
+        for each in sys.argv[3:] or CASES:
+            run(Path(sys.argv[2]), each)

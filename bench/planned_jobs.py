@@ -1,6 +1,6 @@
 """Plans jobs under budgets, then runs the plans on a GPU.
 
-python bench/planned_jobs.py plan FOLDER [JOB...]    needs no GPU
+python bench/planned_jobs.py plan FOLDER GPU [JOB...]    needs no GPU
 python bench/planned_jobs.py run FOLDER              also writes FOLDER/measured.jsonl
 """
 
@@ -43,31 +43,35 @@ STACKS = {
     "compiled_gpt": (4.0,), "compiled_llama": (7.0, 4.0), "compiled_blocks_checkpointed": (7.5,),
     "compiled_varying": (4.0,), "compiled_half_activations": (6.0,), "compiled_resnet": (1.2,),
     "compiled_flex_attention": (1.4,), "torchao_float8": (5.5,), "qlora_llama_8b": (8.0,), "int8_lora": (2.4,),
-    "adamw_8bit": (1.2,), "liger_llama": (3.8, 2.6), "muon_llama": (1.6,), "trl_sft_qlora": (1.7,), "trl_dpo": (2.0,),
+    "adamw_8bit": (1.2,), "liger_llama": (3.8, 2.6), "muon_llama": (1.6,), "trl_sft_qlora": (2.0,), "trl_dpo": (2.0,),
     "trl_grpo": (1.8,), "diffusers_unet_lora": (3.4, 2.2), "llava_small": (3.6, 2.0),
 }  # fmt: skip
 BUDGETS = FITTED | UNFITTED | STACKS
 # The first budget of these is also planned in memplan's arena.
 IN_THE_ARENA = ("llama_1b_bf16", "gpt2_varying_length", "resnet50_fp32", "mixtral_small", "liger_llama")
+# These are also planned with room to spare, and that plan is timed against no plan.
+WITH_ROOM = {"qwen3_bf16": 6.0, "densenet121_autocast": 6.0, "gpt2_varying_length": 16.0, "compiled_llama": 14.0}
+UNPLANNED = ".unplanned"
 FIGURES = ("peak_reserved", "seconds_per_step")
 # Starting a job takes longer than timing it, so this many start at once, within this much of the GPU.
-WAVE, WAVE_BYTES = 12, 56 << 30
+WAVE, WAVE_BYTES = 14, 60 << 30
 
 
-def plan(folder: Path, jobs: list[str]) -> None:
-    def make(case: tuple[str, float, bool]) -> str:
-        job, budget, in_arena = case
-        name = f"{job}-{budget}" + "-arena" * in_arena
-        options = ["--gpu=h100", f"--budget={budget}GiB", "--steps=all", "-o", str(folder / f"{name}.json")]
-        options += ["--allocator=compacting"] * in_arena
+def plan(folder: Path, gpu: str, jobs: list[str]) -> None:
+    def make(case: tuple[str, float, str]) -> str:
+        job, budget, kind = case
+        name = f"{job}-{budget}{kind}"
+        options = [f"--gpu={gpu}", f"--budget={budget}GiB", "--steps=all", "-o", str(folder / f"{name}.json")]
+        options += ["--allocator=compacting"] * (kind == "-arena")
         command = [sys.executable, "-m", "memplan", "plan", *options, str(SCRIPT), job]
         done = subprocess.run(command, capture_output=True, text=True, check=False)
         (folder / f"{name}.txt").write_text(done.stdout + done.stderr)
         verdict = [line for line in done.stdout.splitlines() if line.startswith(("FITS", "No plan"))]
         return f"{name}: {verdict[0] if verdict else done.stderr[-1500:]}"
 
-    cases = [(job, budget, False) for job in jobs or BUDGETS for budget in BUDGETS[job]]
-    cases += [(job, BUDGETS[job][0], True) for job in jobs or BUDGETS if job in IN_THE_ARENA]
+    cases = [(job, budget, "") for job in jobs or BUDGETS for budget in BUDGETS[job]]
+    cases += [(job, BUDGETS[job][0], "-arena") for job in jobs or BUDGETS if job in IN_THE_ARENA]
+    cases += [(job, WITH_ROOM[job], "-room") for job in jobs or BUDGETS if job in WITH_ROOM]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         for line in pool.map(make, cases):
             print(line, flush=True)
@@ -80,6 +84,7 @@ def job_of(path: Path) -> str:
 def run_one(path: Path, started: Barrier, turn: Lock, timed: Barrier) -> dict[str, Any]:
     sys.path.insert(0, str(SCRIPT.parent))
     import turns
+    from memplan._base.scripts import run_as_main
     from memplan._executor.startup import run_planned
 
     barriers = [timed, started]
@@ -94,7 +99,8 @@ def run_one(path: Path, started: Barrier, turn: Lock, timed: Barrier) -> dict[st
     turns.alone = alone
     try:
         with contextlib.redirect_stdout(io.StringIO()) as output:
-            run_planned(path, [str(SCRIPT), job_of(path)])
+            command = [str(SCRIPT), job_of(path)]
+            run_as_main(command) if path.suffix == UNPLANNED else run_planned(path, command)
         return json.loads(output.getvalue().splitlines()[-1])
     except Exception as error:
         return {"error": repr(error)[:400]}
@@ -124,14 +130,21 @@ def measure(plans: dict[Path, Any]) -> Iterator[tuple[Path, dict[str, Any]]]:
 def run(folder: Path) -> None:
     os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
     plans = {path: json.loads(path.read_text()) for path in sorted(folder.glob("*.json"))}
+    plans |= {path.with_suffix(UNPLANNED): plan for path, plan in plans.items() if path.stem.endswith("-room")}
     errors: dict[Path, list[float]] = {}
+    seconds: dict[Path, float] = {}
     with (folder / "measured.jsonl").open("w") as log:
         for path, found in measure(plans):
             print(json.dumps({"plan": path.name} | found), file=log, flush=True)
-            if "error" not in found:
+            if "error" not in found and path.stem.endswith("-room"):
+                seconds[path] = found["seconds_per_step"]
+            elif "error" not in found:
                 errors[path] = [plans[path]["predicted"][key] / found[key] - 1 for key in FIGURES if found[key]]
             print(f"{path.stem:32}", *(f"{each:+8.2%}" for each in errors.get(path, ())), *found.values(), flush=True)
-    print(f"{len(errors)} of {len(plans)} ran")
+    print(f"{len(errors) + len(seconds)} of {len(plans)} ran")
+    for path in seconds:
+        if path.suffix != UNPLANNED and (plain := seconds.get(path.with_suffix(UNPLANNED))):
+            print(f"{job_of(path)} with room to spare: {seconds[path] / plain - 1:+.1%} against no plan")
     for name, jobs in (("all", BUDGETS), ("not fitted to", UNFITTED | STACKS), ("stacks", STACKS)):
         for i, key in enumerate(FIGURES):
             if sizes := [abs(found[i]) for path, found in errors.items() if job_of(path) in jobs and found[i:]]:
@@ -139,4 +152,4 @@ def run(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    plan(Path(sys.argv[2]), sys.argv[3:]) if sys.argv[1] == "plan" else run(Path(sys.argv[2]))
+    plan(Path(sys.argv[2]), sys.argv[3], sys.argv[4:]) if sys.argv[1] == "plan" else run(Path(sys.argv[2]))

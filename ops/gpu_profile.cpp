@@ -45,12 +45,12 @@ std::string simplified(std::string_view name) {
 }  // namespace
 
 std::span<const GpuProfile> known_gpus() {
-  // The last two rates depend on the host. They were measured beside the H100, on 16 cores.
+  // The last two rates depend on the host. They were measured on hosts with 16 cores.
   static const std::vector<GpuProfile> gpus{
       {"h100-80gb", "NVIDIA H100 80GB HBM3", 9, 0, 132, 2048, 85'017'493'504, 767 * kMiB,
        128 * kMiB, 786, 2997, 43, 48, 55, 5.3, true},
       {"h200-141gb", "NVIDIA H200", 9, 0, 132, 2048, 150'109'880'320, 767 * kMiB, 128 * kMiB, 805,
-       4182, 55, 55, 55, 5.3, true},
+       4182, 55, 55, 84, 5.3, true},
       published("b200-180gb", "NVIDIA B200", 100, 148, 2048, 178.35, 2250, 7700, 64),
       published("a100-40gb", "NVIDIA A100-SXM4-40GB", 80, 108, 2048, 39.38, 312, 1555, 32),
       published("a100-80gb", "NVIDIA A100-SXM4-80GB", 80, 108, 2048, 79.14, 312, 2039, 32),

@@ -17,7 +17,7 @@ constexpr double kReplaySeconds = 4e-6;
 // What the GPU loses for each copy that it waits for.
 constexpr double kCopySeconds = 2e-5;
 // The share of the link's rate that a copy can count on, beside kernels and on a modest host.
-constexpr double kLinkShare = 0.7;
+constexpr double kLinkShare = 0.85;
 // A copy that kernels should hide is sometimes late, so this share of its time is always charged.
 constexpr double kLateShare = 0.05;
 // The prices of memory at which a graph is cut. Holding a byte first costs as much as half a pass
