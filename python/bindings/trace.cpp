@@ -1,3 +1,4 @@
+#include "core/repetition.h"
 #include "core/trace_file.h"
 #include "python/bindings/topics.h"
 
@@ -41,6 +42,7 @@ void bind_trace(py::module_& module) {
                                                py::arg("ruled") = trace.op_counts.ruled,
                                                py::arg("estimated") = trace.op_counts.estimated);
                              })
+      .def("with_last_step_repeated", with_last_step_repeated)
       .def("site", describe_site)
       .def("device_events", device_events);
 }

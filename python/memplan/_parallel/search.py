@@ -34,10 +34,16 @@ _MOST_ATTEMPTS = 8
 _OPTIMISM = 0.75
 # The report shows so many layouts, and for those the imbalance at which they stop fitting is worked out.
 _DETAILED = 10
+# The allocator's holes go on shifting for a few steps after the optimizer has made its state.
+_SETTLING_STEPS = 3
 
 
 def _fitting(found: Outcomes) -> list[LayoutData]:
     return [each for each in found.values() if isinstance(each, LayoutData)]
+
+
+def _settled(traced: Traced) -> Traced:
+    return dataclasses.replace(traced, trace=traced.trace.with_last_step_repeated(_SETTLING_STEPS))
 
 
 def _by_speed(layout: LayoutData) -> tuple[float]:
@@ -82,7 +88,7 @@ class Search:
         # The first rank of a ring never attends to another's keys with all of its queries, and the second does.
         number = stage * layout.gpus // layout.pp + (layout.tp if layout.cp > 1 else 0)
         rank = Rank(number, layout.gpus, self._request.world.node_size)
-        traces = [self._tracer.trace(program, rank=rank) for program in self._programs(layout)]
+        traces = [_settled(self._tracer.trace(program, rank=rank)) for program in self._programs(layout)]
         if len(traces) == 1:
             return traces[0]
         return max(traces, key=lambda each: _core.replay(each.trace, without_limit(layout.allocator))["reserved"])

@@ -20,6 +20,9 @@ from memplan._worker.programs.config_training import build_optimizer, compile_la
 from memplan._worker.programs.unsplit import load
 from memplan._worker.session import Session
 
+# So many are cheap to trace, and each shifts the allocator's holes a little.
+_FEW_MICRO_BATCHES = 8
+
 
 def _skipped_buffers(program: LayoutProgram, skipped_micro_batches: int) -> list[torch.Tensor]:
     """A stage has a receive buffer for each micro-batch and neighbour. These are for those that are not traced."""
@@ -46,7 +49,7 @@ def busiest_traffic(imbalance: float, _counts: torch.Tensor, total: int, group: 
 def _micro_batches_to_trace(layout: LayoutData, stage: int) -> int:
     """A schedule repeats itself once every chunk has its gradients while the most micro-batches are in flight."""
     if layout.interleave == 1:
-        return min(layout.micro_batches, layout.pp + (stage == 0))
+        return min(layout.micro_batches, max(_FEW_MICRO_BATCHES, layout.pp + (stage == 0)))
     passes = 2 * (layout.interleave - 1) * layout.pp + 2 * (layout.pp - 1 - stage) + 2
     return min(layout.micro_batches, layout.pp * math.ceil(passes / (layout.pp * layout.interleave)))
 
