@@ -10,6 +10,10 @@ inline constexpr double kNano = 1e-9;
 // What is sent away and later brought back crosses its link twice.
 inline constexpr double kRoundTrip = 2;
 
+// A backward pass is taken to last this many times as long as its forward pass, and so to hide as
+// much more copying.
+inline constexpr double kBackwardPerForward = 2;
+
 constexpr double transfer_seconds(double bytes, double bytes_per_second) {
   return bytes / bytes_per_second;
 }

@@ -14,6 +14,12 @@ at::Tensor alias_of(const at::Tensor& tensor) {
   return tensor.tensor_data();
 }
 
+// Resizing a storage object is not an op. A wrapper's storage need not have its contents.
+std::size_t storage_bytes(const at::Tensor& tensor) {
+  const bool has_contents = tensor.has_storage() && !tensor.key_set().has(c10::DispatchKey::Python);
+  return has_contents ? tensor.storage().nbytes() : 0;
+}
+
 [[noreturn]] void refuse_unseen_write(const std::string& what) {
   throw Unsupported("the plan needs " + what +
                     " in the backward pass, and it was changed in place where the plan could not "
@@ -114,7 +120,7 @@ std::shared_ptr<KeptOperand> KeptOperand::of(const at::Tensor& tensor, std::stri
 }
 
 KeptOperand::KeptOperand(const at::Tensor& tensor, std::string key, c10::Stream home)
-    : kept_(tensor), key_(std::move(key)), home_(home) {}
+    : kept_(tensor), key_(std::move(key)), home_(home), bytes_(storage_bytes(tensor)) {}
 
 void KeptOperand::before_write(const c10::Storage& storage, std::string_view writer) {
   if (stamps_.empty() || !kept_.is_intact()) return;
@@ -140,7 +146,8 @@ const at::Tensor& KeptOperand::get() const {
                       " has overwritten its operand: write after the backward pass, or give the "
                       "op a clone() of that operand");
   }
-  if (!kept_.is_intact()) refuse_unseen_write("an operand of " + key_);
+  if (!kept_.is_intact() || storage_bytes(kept_.get()) < bytes_)
+    refuse_unseen_write("an operand of " + key_);
   return kept_.get();
 }
 

@@ -97,6 +97,7 @@ class KeptOperand final : public Dependent {
   // `key` names the op that reads it, on the stream `home`.
   static std::shared_ptr<KeptOperand> of(const at::Tensor& tensor, std::string key,
                                          c10::Stream home);
+  // One that is made directly sees only the writes that change its version.
   KeptOperand(const at::Tensor& tensor, std::string key, c10::Stream home);
 
   [[nodiscard]] const at::Tensor& get() const;
@@ -108,6 +109,7 @@ class KeptOperand final : public Dependent {
   std::vector<Stamp> stamps_;
   std::string key_;
   c10::Stream home_;
+  std::size_t bytes_;    // of its storage
   std::string lost_to_;  // the op that overwrote it, if no faithful copy could be made
 };
 

@@ -173,6 +173,8 @@ void PlannedTape::run(const Call& call) {
       inputs.emplace_back(KeptOperand::of(input.tensor.clone(), call.key, streams_.front()));
     } else if (input.value) {
       inputs.emplace_back(view_of(input, true));
+    } else if (is_refilled(input.tensor)) {
+      inputs.emplace_back(std::make_shared<KeptOperand>(input.tensor, call.key, streams_.front()));
     } else {
       inputs.emplace_back(KeptOperand::of(input.tensor, call.key, streams_.front()));
     }

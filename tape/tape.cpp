@@ -82,7 +82,8 @@ std::string Tape::next_key(std::string_view name) {
 bool Tape::is_plain(const at::Tensor& tensor) const {
   return !tensor.key_set().has_any(kNotPlain) && tensor.layout() == c10::kStrided &&
          !tensor.is_nested() && !tensor.is_quantized() && !tensor.is_inference() &&
-         tensor.has_storage() && tensor.device() == device_ && tensor.numel() > 0;
+         tensor.has_storage() && tensor.device() == device_ && tensor.numel() > 0 &&
+         !is_refilled(tensor);
 }
 
 std::shared_ptr<Value> Tape::value_of(const at::Tensor& tensor, const std::string& key) {

@@ -82,6 +82,11 @@ class Tape {
   void start(const std::string& section);
   void next_section(const std::string& section);
   void stop();
+  // These are weights that FSDP frees, and fills with the same values before the backward pass
+  // needs them. Ops that run again read them where they are, and no write to them is followed.
+  void add_refilled(const std::unordered_set<StorageId>& storages) {
+    refilled_.insert(storages.begin(), storages.end());
+  }
   // Autograd's hook for a tensor that it saves.
   std::shared_ptr<Saved> pack(const at::Tensor& tensor);
   // The sections that ran, and have keys in the plan of which none took effect.
@@ -114,6 +119,9 @@ class Tape {
   [[nodiscard]] bool is_persistent(const at::Tensor& tensor) const {
     return persistent_.contains(id_of(tensor));
   }
+  [[nodiscard]] bool is_refilled(const at::Tensor& tensor) const {
+    return !refilled_.empty() && refilled_.contains(id_of(tensor));
+  }
   // A value that is not known yet is named `key`. Null unless the tensor is plain.
   std::shared_ptr<Value> value_of(const at::Tensor& tensor, const std::string& key);
   [[nodiscard]] c10::Device device() const { return device_; }
@@ -141,6 +149,7 @@ class Tape {
 
   c10::Device device_;
   std::unordered_set<StorageId> persistent_;
+  std::unordered_set<StorageId> refilled_;
   std::unordered_map<StorageId, std::shared_ptr<Value>> values_;
   std::map<std::string, int, std::less<>> counts_;
   std::optional<KeyUser> key_user_;

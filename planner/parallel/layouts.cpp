@@ -30,10 +30,7 @@ class Cutter {
         fixed_ends_(std::move(fixed_ends)),
         layers_(std::ssize(variant.layers)),
         stages_(stages),
-        is_portable_(is_portable),
-        can_lighten_(!is_portable && std::ranges::all_of(variant.layers, [](const Part& layer) {
-          return layer.light_saving > 0;
-        })) {}
+        is_portable_(is_portable) {}
 
   // The cut whose slowest stage is quickest, among those that keep every stage within the limit.
   [[nodiscard]] std::optional<Stages> fastest(double limit) const {
@@ -63,7 +60,7 @@ class Cutter {
       const std::int64_t first = layers_ * stage / stages_;
       const std::int64_t end = layers_ * (stage + 1) / stages_;
       const StageChoice plain = model_.price(stage, {first, end});
-      const double lean = model_.price(stage, {first, end, end - first, end - first}).peak;
+      const double lean = model_.price(stage, {first, end, model_.ladder().top(end - first)}).peak;
       mean.seconds += plain.seconds / static_cast<double>(stages_);
       mean.peak += std::min(plain.peak, lean) / static_cast<double>(stages_);
     }
@@ -71,29 +68,20 @@ class Cutter {
   }
 
  private:
-  // The stage with the fewest measures that make it fit, or else at its leanest. Measures are added
-  // one layer at a time: first the layers are lightened, then they are recomputed whole, and then
-  // their inputs are offloaded.
+  // The stage at the lowest level at which it fits, or else at its leanest.
   [[nodiscard]] StageChoice cheapest(std::int64_t stage, std::int64_t first, std::int64_t end,
                                      double limit) const {
     const std::int64_t count = end - first;
-    // How many measures come before the first whole recomputation.
-    const std::int64_t rung = can_lighten_ ? count : 0;
-    const auto with = [&](std::int64_t measures) {
-      const std::int64_t recomputed = std::clamp<std::int64_t>(measures - rung, 0, count);
-      return model_.price(
-          stage, {first, end, recomputed, std::max<std::int64_t>(0, measures - rung - count),
-                  std::max<std::int64_t>(0, std::min(measures, rung) - recomputed)});
-    };
+    const auto with = [&](std::int64_t level) { return model_.price(stage, {first, end, level}); };
     const StageChoice plain = with(0);
     if (plain.peak <= limit || count == 0) return plain;
-    const std::int64_t most = is_portable_ ? count : rung + 2 * count;
-    StageChoice found = with(most);
-    if (found.peak <= limit) {
-      const auto amounts = std::views::iota(is_portable_ ? count : 1, most);
+    const std::int64_t top = model_.ladder().top(count);
+    StageChoice found = with(top);
+    if (found.peak <= limit && !is_portable_ && top > 1) {
+      const auto levels = std::views::iota(std::int64_t{1}, top);
       const auto fitting = std::ranges::partition_point(
-          amounts, [&](std::int64_t measures) { return with(measures).peak > limit; });
-      if (fitting != amounts.end()) found = with(*fitting);
+          levels, [&](std::int64_t level) { return with(level).peak > limit; });
+      if (fitting != levels.end()) found = with(*fitting);
     }
     return found.peak < plain.peak ? found : plain;
   }
@@ -147,7 +135,6 @@ class Cutter {
   std::int64_t layers_;
   std::int64_t stages_;
   bool is_portable_;
-  bool can_lighten_;
 };
 
 // The layers in each of so many chunks, in the model's order. The last has the head too, so it is
@@ -202,7 +189,10 @@ class Arrangement {
     const double seconds =
         static_cast<double>(schedule.accumulation) * run + most(&StageChoice::step_seconds);
     const double peak = most(&StageChoice::peak);
-    return {variant_, schedule, std::move(stages), chunks_, peak, seconds};
+    Layout layout{variant_, schedule, std::move(stages), {}, chunks_, peak, seconds};
+    for (const StageChoice& stage : layout.stages)
+      layout.options.push_back(model_.ladder().options_at(stage.first, stage.end, stage.level));
+    return layout;
   }
 
  private:
@@ -308,13 +298,16 @@ std::optional<Layout> best_layout(const Workload& workload, Degrees degrees, dou
 }
 
 std::vector<double> stage_peaks(const Workload& workload, Degrees degrees, Schedule schedule,
-                                const std::vector<StageChoice>& stages) {
+                                const std::vector<std::vector<Relief>>& stages) {
   Arrangement arrangement(workload, 0, degrees, schedule.interleave);
   arrangement.under(schedule);
   std::vector<double> peaks;
   peaks.reserve(stages.size());
-  for (const StageChoice& stage : stages)
-    peaks.push_back(arrangement.model().price(std::ssize(peaks), stage).peak);
+  for (StageChoice choice; const std::vector<Relief>& layers : stages) {
+    choice = {choice.end, choice.end + std::ssize(layers)};
+    peaks.push_back(
+        arrangement.model().price(std::ssize(peaks), choice, stage_relief(layers)).peak);
+  }
   return peaks;
 }
 

@@ -15,8 +15,7 @@ struct Workload {
   OptimizerCost optimizer;
   Cluster cluster;
   std::int64_t batch = 1;  // rows in a step, over all ranks
-  // Allow only what other frameworks can do: recompute all the layers of a stage or none, and
-  // offload no activations.
+  // Allow only what other frameworks can do: the top of the ladder for a whole stage, or nothing.
   bool is_portable = false;
   // The values of Schedule::zero and Schedule::interleave to choose among.
   std::vector<std::int64_t> zero_stages{3};
@@ -27,6 +26,7 @@ struct Layout {
   std::size_t variant = 0;  // an index into Workload::variants
   Schedule schedule;
   std::vector<StageChoice> stages;
+  std::vector<std::vector<std::optional<std::size_t>>> options;  // of each stage's layers
   std::vector<std::int64_t>
       chunks;          // if it is interleaved: the layers of each, in the model's order
   double peak = 0;     // of the worst rank
@@ -41,8 +41,8 @@ struct Layout {
 std::optional<Layout> best_layout(const Workload& workload, Degrees degrees, double limit,
                                   double seconds_to_beat = std::numeric_limits<double>::infinity());
 
-// The peak of each of these stages under the workload's first variant.
+// The peak of each stage under the workload's first variant, if its layers take these measures.
 std::vector<double> stage_peaks(const Workload& workload, Degrees degrees, Schedule schedule,
-                                const std::vector<StageChoice>& stages);
+                                const std::vector<std::vector<Relief>>& stages);
 
 }  // namespace memplan::planner

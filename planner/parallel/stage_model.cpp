@@ -31,8 +31,8 @@ Part combine(const Part& a, const Part& b, const Combine& with) {
   for (const auto field :
        {&Part::weights, &Part::gradients, &Part::saved, &Part::temporary, &Part::with_gradients,
         &Part::forward_seconds, &Part::backward_seconds, &Part::forward_reductions,
-        &Part::backward_reductions, &Part::light_saving, &Part::light_seconds,
-        &Part::expert_weights, &Part::expert_gradients, &Part::routed, &Part::keys_and_values}) {
+        &Part::backward_reductions, &Part::expert_weights, &Part::expert_gradients, &Part::routed,
+        &Part::keys_and_values}) {
     result.*field = with(a.*field, b.*field);
   }
   return result;
@@ -63,8 +63,7 @@ struct StageModel::Holding {
   Part embedding;
   Part head;
   Part all;
-  Part recomputed;
-  Part lightened;
+  StageRelief relief;
 };
 
 // What the micro-batches in flight hold at three moments of the newest one's backward pass, with
@@ -79,12 +78,29 @@ struct StageModel::Activations {
 
 StageModel::StageModel(const Variant& variant, const std::vector<Part>& layers,
                        const OptimizerCost& optimizer, const Cluster& cluster, Degrees degrees)
-    : variant_(variant), optimizer_(optimizer), cluster_(cluster), degrees_(degrees), before_(1) {
+    : variant_(variant),
+      optimizer_(optimizer),
+      cluster_(cluster),
+      degrees_(degrees),
+      ladder_(make_ladder(layers)),
+      before_(1) {
   for (const Part& whole : layers) {
     const Part layer = with_own_experts(whole, degrees.ep);
     before_.push_back(combine(before_.back(), layer, std::plus()));
     largest_ = combine(largest_, layer, std::ranges::max);
   }
+}
+
+Ladder StageModel::make_ladder(const std::vector<Part>& layers) const {
+  std::vector<Ladder::Kind> kinds;
+  kinds.reserve(variant_.options.size());
+  for (const std::vector<LayerOption>& options : variant_.options) kinds.push_back({options});
+  std::vector<std::size_t> indices;
+  for (const Part& layer : layers) {
+    kinds.at(layer.kind).collective_seconds = layer_traffic(layer, 1, false);
+    indices.push_back(layer.kind);
+  }
+  return {kinds, std::move(indices)};
 }
 
 bool uses_fsdp(Degrees degrees, bool offloads_state) {
@@ -109,22 +125,18 @@ double StageModel::in_flight(std::int64_t stage) const {
   return real(std::min(schedule_.micro_batches * chunks, warm_up + 1)) / real(chunks);
 }
 
-StageModel::Activations StageModel::activations(std::int64_t stage, const StageChoice& choice,
-                                                const Holding& held) const {
+StageModel::Activations StageModel::activations(std::int64_t stage, const Holding& held) const {
   const double hidden = variant_.hidden;
-  const double kept = held.all.saved - held.head.saved - held.recomputed.saved -
-                      held.lightened.light_saving +
-                      real(choice.recomputed - choice.offloaded + 1) * hidden;
+  const StageRelief& relief = held.relief;
+  const double kept = held.all.saved - held.head.saved - relief.all.saving + hidden;
   const double all = in_flight(stage) * kept;
   const double others = all - kept / real(schedule_.interleave);
-  const std::int64_t count = choice.end - choice.first;
-  const double restored = choice.recomputed == count                      ? largest_.saved - hidden
-                          : choice.recomputed + choice.lightened == count ? largest_.light_saving
-                                                                          : 0;
+  // What a layer offloads is on the GPU again while the layer after it runs.
+  const double restored = relief.last.saving + relief.before_last.in_transit;
   const double in_layer = largest_.with_gradients + hidden;
   const double logit_holes = schedule_.interleave > 1 ? kInterleavedLogitHoles : kLogitHoles;
-  return {.at_loss =
-              all + held.head.saved + held.head.with_gradients + logit_holes * held.head.temporary,
+  return {.at_loss = all + relief.last.in_transit + held.head.saved + held.head.with_gradients +
+                     logit_holes * held.head.temporary,
           .in_last_layer = std::max(all + restored, others + largest_.saved) + in_layer,
           .in_first_layer = others + largest_.saved + in_layer,
           .of_the_others = others,
@@ -218,7 +230,7 @@ double StageModel::fsdp_streams(const Holding& held) const {
   return gathering + reduced + (adds_up ? unit : 0);
 }
 
-double StageModel::peak(std::int64_t stage, const StageChoice& choice, const Holding& held) const {
+double StageModel::peak(std::int64_t stage, const Holding& held) const {
   const Part& all = held.all;
   const bool has_state = !schedule_.offloads_state;
   const double gradients = has_state ? sharded(all.gradients, all.expert_gradients) : 0;
@@ -228,7 +240,7 @@ double StageModel::peak(std::int64_t stage, const StageChoice& choice, const Hol
   const double resident = (has_state ? sharded(all.weights, all.expert_weights) : 0) +
                           gradients * optimizer_.state +
                           sides * (real(schedule_.micro_batches) + 1) * variant_.hidden;
-  const Activations live = activations(stage, choice, held);
+  const Activations live = activations(stage, held);
   const double update = gradients * optimizer_.temporary;
   if (!uses_fsdp(degrees_, schedule_.offloads_state)) {
     const double passes = passes_with_whole_gradients(stage, live, held, gradients);
@@ -259,15 +271,21 @@ double StageModel::layer_traffic(const Part& layers, double count, bool is_backw
          count * (ring + kRoundTrip * cluster_.all_to_all(layers.routed / count, degrees_.ep));
 }
 
-void StageModel::time(StageChoice& choice, const Holding& held) const {
+// No layer follows the last of a chunk to hide its copies, and offloaded state keeps the link busy.
+double StageModel::measure_seconds(std::int64_t stage, const StageRelief& relief) const {
+  const double chunk_ends = real(schedule_.interleave - (stage + 1 == degrees_.pp ? 1 : 0));
+  const double exposed =
+      schedule_.offloads_state ? relief.all.in_transit : chunk_ends * relief.last.in_transit;
+  return relief.all.seconds + transfer_seconds(kRoundTrip * exposed, cluster_.host_rate);
+}
+
+void StageModel::time(std::int64_t stage, StageChoice& choice, const Holding& held) const {
   const auto [dp, shard, tp, pp, cp, ep] = degrees_;
   const Part& all = held.all;
   const double count = real(choice.end - choice.first);
   double forward = all.forward_seconds + layer_traffic(all, std::max(count, 1.0), false);
   double backward = all.backward_seconds + layer_traffic(all, std::max(count, 1.0), true) +
-                    held.recomputed.forward_seconds + held.lightened.light_seconds +
-                    layer_traffic(held.recomputed, real(choice.recomputed), false) +
-                    layer_traffic(held.lightened, real(choice.lightened), false);
+                    measure_seconds(stage, held.relief);
   const std::int64_t expert_shard = degrees_.expert_shard();
   const double replicate =
       cluster_.all_reduce((all.gradients - all.expert_gradients) / real(shard), dp, shard * tp) +
@@ -313,31 +331,27 @@ void StageModel::time(StageChoice& choice, const Holding& held) const {
   }
   const double hand_over = cluster_.hand_over(variant_.hidden, degrees_.stage_ranks() * pp);
   choice.seconds =
-      forward + backward +
-      transfer_seconds(kRoundTrip * real(choice.offloaded) * variant_.hidden, cluster_.host_rate) +
-      (pp > 1 ? kRoundTrip * real(schedule_.interleave) * hand_over : 0);
+      forward + backward + (pp > 1 ? kRoundTrip * real(schedule_.interleave) * hand_over : 0);
 }
 
-StageChoice StageModel::price(std::int64_t stage, StageChoice choice) const {
+StageChoice StageModel::price(std::int64_t stage, StageChoice choice,
+                              const StageRelief& relief) const {
   Holding held{.embedding = stage == 0 ? variant_.embedding : Part(),
                .head = stage + 1 == degrees_.pp ? variant_.head : Part(),
                .all = {},
-               .recomputed = sum(choice.first, choice.first + choice.recomputed),
-               .lightened = sum(choice.first + choice.recomputed,
-                                choice.first + choice.recomputed + choice.lightened)};
+               .relief = relief};
   if (degrees_.pp == 1 && variant_.tied > 0) {
     held.embedding.weights -= variant_.tied;
     held.embedding.gradients = std::max(0.0, held.embedding.gradients - variant_.tied);
   }
   held.all = combine(sum(choice.first, choice.end), combine(held.embedding, held.head, std::plus()),
                      std::plus());
-  choice.peak = peak(stage, choice, held) + kFixedBytes;
+  choice.peak = peak(stage, held) + kFixedBytes;
   const double state =
       sharded(held.all.weights, held.all.expert_weights) +
       sharded(held.all.gradients, held.all.expert_gradients) * (1 + optimizer_.state);
-  choice.host = (schedule_.offloads_state ? state : 0) +
-                real(choice.offloaded) * in_flight(stage) * variant_.hidden;
-  time(choice, held);
+  choice.host = (schedule_.offloads_state ? state : 0) + relief.all.host * in_flight(stage);
+  time(stage, choice, held);
   return choice;
 }
 

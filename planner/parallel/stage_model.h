@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "planner/parallel/cluster.h"
+#include "planner/parallel/ladder.h"
 
 namespace memplan::planner {
 
@@ -23,10 +24,6 @@ struct Part {
   // How many times the tensor-parallel ranks all-reduce a hidden state.
   double forward_reductions = 0;
   double backward_reductions = 0;
-  // A lightened layer keeps only the results of matrix products and attention, and recomputes the
-  // rest. These are the bytes that this saves, and the time that it adds.
-  double light_saving = 0;
-  double light_seconds = 0;
   // The experts' share of the weights and the gradients.
   double expert_weights = 0;
   double expert_gradients = 0;
@@ -34,6 +31,7 @@ struct Part {
   double routed = 0;
   // The keys and values of the whole rows, which the ranks of `cp` gather.
   double keys_and_values = 0;
+  std::size_t kind = 0;  // of a layer: its index into Variant::options
 };
 
 // A model under one way to split its layers, one size of micro-batch and one way to compute the
@@ -46,6 +44,7 @@ struct Variant {
   std::vector<Part> layers;
   Part head;        // all the rest: the last norm, the output layer and the loss
   double tied = 0;  // weights that both the embedding and the head count
+  std::vector<std::vector<LayerOption>> options{{}};  // for each kind of layer
 };
 
 // The optimizer's memory and time, for each byte of gradient.
@@ -69,14 +68,12 @@ struct Schedule {
 struct StageChoice {
   std::int64_t first = 0;  // its layers are [first, end)
   std::int64_t end = 0;
-  std::int64_t recomputed = 0;  // how many layers are recomputed, from the first on
-  std::int64_t offloaded = 0;   // how many of those keep their input on the host
-  std::int64_t lightened = 0;   // how many layers after the recomputed ones are lightened
-  double peak = 0;              // reserved, with expandable segments
-  double host = 0;              // bytes offloaded to the host
-  double seconds = 0;           // for each micro-batch
-  double run_seconds = 0;       // once in each run of the pipeline
-  double step_seconds = 0;      // once in each step
+  std::int64_t level = 0;   // on the model's ladder
+  double peak = 0;          // reserved, with expandable segments
+  double host = 0;          // bytes offloaded to the host
+  double seconds = 0;       // for each micro-batch
+  double run_seconds = 0;   // once in each run of the pipeline
+  double step_seconds = 0;  // once in each step
 };
 
 // Whether the layout runs under FSDP. Sharding and offloading need it, and plain replicas use it
@@ -91,8 +88,14 @@ class StageModel {
              const OptimizerCost& optimizer, const Cluster& cluster, Degrees degrees);
 
   void set_schedule(Schedule schedule) { schedule_ = schedule; }
-  // Fills in the choice's memory and time from its first five fields.
-  [[nodiscard]] StageChoice price(std::int64_t stage, StageChoice choice) const;
+  [[nodiscard]] const Ladder& ladder() const { return ladder_; }
+  // Fills in the choice's memory and time from its first three fields.
+  [[nodiscard]] StageChoice price(std::int64_t stage, const StageChoice& choice) const {
+    return price(stage, choice, ladder_.relief_at(choice.first, choice.end, choice.level));
+  }
+  // With these measures in place of its level's.
+  [[nodiscard]] StageChoice price(std::int64_t stage, StageChoice choice,
+                                  const StageRelief& relief) const;
 
  private:
   struct Holding;
@@ -100,23 +103,24 @@ class StageModel {
 
   [[nodiscard]] Part sum(std::int64_t first, std::int64_t end) const;
   [[nodiscard]] double in_flight(std::int64_t stage) const;
-  [[nodiscard]] Activations activations(std::int64_t stage, const StageChoice& choice,
-                                        const Holding& held) const;
+  [[nodiscard]] Activations activations(std::int64_t stage, const Holding& held) const;
   [[nodiscard]] double passes_with_whole_gradients(std::int64_t stage, const Activations& live,
                                                    const Holding& held, double gradients) const;
   [[nodiscard]] double passes_under_fsdp(const Activations& live, const Holding& held) const;
   [[nodiscard]] double fsdp_streams(const Holding& held) const;
-  [[nodiscard]] double peak(std::int64_t stage, const StageChoice& choice,
-                            const Holding& held) const;
+  [[nodiscard]] double peak(std::int64_t stage, const Holding& held) const;
   [[nodiscard]] double sharded(double all, double experts) const;
   [[nodiscard]] double layer_traffic(const Part& layers, double count, bool is_backward) const;
-  void time(StageChoice& choice, const Holding& held) const;
+  [[nodiscard]] Ladder make_ladder(const std::vector<Part>& layers) const;
+  [[nodiscard]] double measure_seconds(std::int64_t stage, const StageRelief& relief) const;
+  void time(std::int64_t stage, StageChoice& choice, const Holding& held) const;
 
   const Variant& variant_;
   const OptimizerCost& optimizer_;
   const Cluster& cluster_;
   Degrees degrees_;
   Schedule schedule_;
+  Ladder ladder_;
   std::vector<Part> before_;  // the sum of the layers before each
   Part largest_;              // each field's maximum over the layers
 };

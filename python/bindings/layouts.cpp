@@ -2,7 +2,9 @@
 
 #include "planner/estimates.h"
 #include "planner/parallel/part_peaks.h"
+#include "python/bindings/profile.h"
 #include "python/bindings/records.h"
+#include "python/bindings/survey.h"
 
 namespace memplan::bindings {
 
@@ -29,13 +31,43 @@ struct Fields<planner::Part> {
     field("backward_seconds", part.backward_seconds);
     field("forward_reductions", part.forward_reductions);
     field("backward_reductions", part.backward_reductions);
-    field("light_saving", part.light_saving);
-    field("light_seconds", part.light_seconds);
     field("with_gradients", part.with_gradients);
     field("expert_weights", part.expert_weights);
     field("expert_gradients", part.expert_gradients);
     field("routed", part.routed);
     field("keys_and_values", part.keys_and_values);
+    field("kind", part.kind);
+  }
+};
+
+template <>
+struct Fields<planner::Relief> {
+  static void visit(auto& relief, const auto& field) {
+    field("saving", relief.saving);
+    field("host", relief.host);
+    field("in_transit", relief.in_transit);
+    field("seconds", relief.seconds);
+  }
+};
+
+template <>
+struct Fields<planner::LayerOption> {
+  static void visit(auto& option, const auto& field) {
+    field("relief", option.relief);
+    field("is_checkpoint", option.is_checkpoint);
+    field("is_whole", option.is_whole);
+  }
+};
+
+template <>
+struct Fields<planner::LayerGraph> {
+  static void visit(auto& graph, const auto& field) {
+    field("run", graph.run);
+    field("bytes", graph.prices.bytes);
+    field("seconds", graph.prices.seconds);
+    field("cover_seconds", graph.prices.cover_seconds);
+    field("forward_idle", graph.idle.forward);
+    field("backward_idle", graph.idle.backward);
   }
 };
 
@@ -49,6 +81,7 @@ struct Fields<planner::Variant> {
     field("layers", variant.layers);
     field("head", variant.head);
     field("tied", variant.tied);
+    field("options", variant.options);
   }
 };
 
@@ -111,8 +144,7 @@ py::object describe_best(const Workload& workload, const py::object& degrees, do
   if (!layout) return py::none();
   py::list stages;
   for (const StageChoice& s : layout->stages) {
-    stages.append(py::dict("layers"_a = s.end - s.first, "recomputed"_a = s.recomputed,
-                           "offloaded"_a = s.offloaded, "lightened"_a = s.lightened,
+    stages.append(py::dict("options"_a = layout->options[stages.size()],
                            "peak_reserved"_a = py::int_(py::float_(s.peak)),
                            "host_bytes"_a = py::int_(py::float_(s.host))));
   }
@@ -124,7 +156,8 @@ py::object describe_best(const Workload& workload, const py::object& degrees, do
                   "seconds_per_step"_a = layout->seconds);
 }
 
-std::vector<double> peaks_of_stages(const Workload& workload, const py::object& layout) {
+std::vector<double> peaks_of_stages(const Workload& workload, const py::object& layout,
+                                    const py::object& reliefs) {
   const auto count = [](const py::handle& source, const char* name) {
     return source.attr(name).cast<std::int64_t>();
   };
@@ -133,13 +166,35 @@ std::vector<double> peaks_of_stages(const Workload& workload, const py::object& 
                           layout.attr("offload_state").cast<bool>(),
                           count(layout, "zero") == 0 ? 3 : count(layout, "zero"),
                           count(layout, "interleave")};
-  std::vector<StageChoice> stages;
-  for (const py::handle stage : layout.attr("stages")) {
-    const std::int64_t first = stages.empty() ? 0 : stages.back().end;
-    stages.push_back({first, first + count(stage, "layers"), count(stage, "recomputed"),
-                      count(stage, "offloaded"), count(stage, "lightened")});
+  return stage_peaks(workload, from_attributes<Degrees>(layout), schedule,
+                     from_attributes<std::vector<std::vector<Relief>>>(reliefs));
+}
+
+py::list describe_prices(const Trace& trace, const py::object& runs) {
+  const Timeline timeline(trace);
+  py::list all;
+  for (const SectionRun& run : from_attributes<std::vector<SectionRun>>(runs)) {
+    const RunPrices prices = prices_of(run, timeline);
+    std::vector<std::string> modules;
+    for (const SurveyOp& op : run.ops) {
+      const auto kernel = std::min(static_cast<std::size_t>(op.first_kernel), trace.ops.size() - 1);
+      modules.push_back(trace.texts[trace.sites[trace.ops.at(kernel).site].module]);
+    }
+    all.append(py::make_tuple(prices.bytes, prices.seconds, modules));
   }
-  return stage_peaks(workload, from_attributes<Degrees>(layout), schedule, stages);
+  return all;
+}
+
+py::list describe_choices(const py::object& layer, const py::object& profile,
+                          std::optional<std::pair<Keys, Keys>> given) {
+  const auto graph = from_attributes<LayerGraph>(layer);
+  const auto gpu = from_attributes<GpuProfile>(profile);
+  py::list found;
+  for (const SectionChoice& choice :
+       given ? std::vector{SectionChoice{given->first, given->second}} : graph.best_choices(gpu))
+    found.append(py::make_tuple(choice.recompute, choice.offload,
+                                to_builtins(graph.relief_of(choice, gpu))));
+  return found;
 }
 
 py::dict describe_estimates(const Trace& trace, std::optional<std::size_t> step) {
@@ -175,6 +230,11 @@ void bind_layouts(py::module_& module) {
                  peaks.append(py::make_tuple(each.without_gradients, each.with_gradients));
                return peaks;
              });
+  module.def("section_prices", describe_prices);
+  module.def("layer_choices", describe_choices);
+  module.def("all_reduce_seconds", [](const py::object& cluster, std::int64_t ranks, double bytes) {
+    return from_attributes<Cluster>(cluster).all_reduce(bytes, ranks, 1);
+  });
   module.def("estimate", describe_estimates);
   module.def("estimate_ops", describe_op_estimates);
 }

@@ -16,7 +16,7 @@ template <class T>
 concept Record = requires { sizeof(Fields<T>); };
 
 template <class T>
-concept RecordList = Record<typename T::value_type>;
+concept RecordList = Record<typename T::value_type> || Record<typename T::value_type::value_type>;
 
 // Fills `target` from the attributes of a Python object.
 template <class T>
@@ -25,6 +25,7 @@ void read_into(T& target, const py::handle& source) {
     Fields<T>::visit(target,
                      [&](const char* name, auto& field) { read_into(field, source.attr(name)); });
   } else if constexpr (RecordList<T>) {
+    target.clear();
     for (const py::handle item : source) read_into(target.emplace_back(), item);
   } else {
     target = source.cast<T>();

@@ -129,6 +129,10 @@ void bind_tape(py::module_& module) {
       .def("start", &Tape::start)
       .def("next_section", &Tape::next_section)
       .def("stop", &Tape::stop)
+      .def("add_refilled",
+           [](Tape& tape, const std::vector<std::uintptr_t>& tensors) {
+             tape.add_refilled(storages_of(tensors));
+           })
       .def("unmatched_sections", &Tape::unmatched_sections)
       .def("pack", [](Tape& tape, std::uintptr_t cdata) { return tape.pack(tensor_at(cdata)); });
   py::class_<PlanHandle>(module, "Decisions")

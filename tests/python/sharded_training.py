@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import warnings
 
 import memplan
 import pytest
@@ -220,6 +221,7 @@ def check_loss_scale(layout):
 
 
 if __name__ == "__main__":
+    warnings.filterwarnings("error", "the plan recomputes or offloads")
     dist.init_process_group("gloo" if DEVICE == "cpu" else "cpu:gloo,cuda:nccl")
     for kind, path in zip(sys.argv[1::2], sys.argv[2::2], strict=True):
         layouts = memplan.Layouts.load(path)

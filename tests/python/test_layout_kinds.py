@@ -2,6 +2,7 @@
 
 import copy
 import json
+import random
 from pathlib import Path
 
 import memplan
@@ -20,12 +21,14 @@ from memplan._sharding.losses import Task, token_loss
 from memplan._torch.distributed import ring_attention
 from memplan._tracing.settings import parse_settings
 from memplan._tracing.world import World
+from planned import KEYS
 from sharded_training import LENGTH, ROWS
 from torch import nn
 from torch.nn.attention import SDPBackend
 
 PLAIN_PLAN = {"*.up": "colwise", "*.down": "rowwise"}
 # The choices that differ from 1, for each kind of model. `measures` recomputes some layers and lightens another.
+# `planned` has them recompute and offload op by op.
 LAYOUTS = {
     "tied": [
         {"shard": 4, "cp": 4},
@@ -34,6 +37,9 @@ LAYOUTS = {
         {"pp": 2, "tp": 2, "sp": True, "interleave": 2},
         {"dp": 2, "shard": 2, "zero": 1},
         {"shard": 4, "zero": 2, "measures": True},
+        {"shard": 4, "cp": 2, "planned": True},
+        {"shard": 2, "tp": 2, "sp": True, "planned": True},
+        {"pp": 2, "shard": 2, "interleave": 2, "planned": True},
     ],
     "experts": [
         {"shard": 4, "ep": 4},
@@ -43,11 +49,22 @@ LAYOUTS = {
         {"tp": 2, "dp": 2, "sp": True},
         {"pp": 2, "shard": 2, "ep": 2, "interleave": 2},
         {"pp": 2, "dp": 2, "ep": 2},
+        {"shard": 4, "ep": 2, "planned": True},
+        {"shard": 2, "tp": 2, "sp": True, "ep": 2, "planned": True},
     ],
-    "latent": [{"shard": 4, "ep": 4, "cp": 2}, {"shard": 4, "ep": 2, "zero": 1, "measures": True}],
-    "lora": [{"shard": 2, "tp": 2}, {"dp": 2, "tp": 2, "sp": True, "measures": True}],
+    "latent": [
+        {"shard": 4, "ep": 4, "cp": 2},
+        {"shard": 4, "ep": 2, "zero": 1, "measures": True},
+        {"shard": 4, "ep": 4, "planned": True},
+    ],
+    "lora": [
+        {"shard": 2, "tp": 2},
+        {"dp": 2, "tp": 2, "sp": True, "measures": True},
+        {"shard": 2, "tp": 2, "planned": True},
+    ],
     "plain": [
         {"pp": 2, "tp": 2, "sp": True},
+        {"shard": 2, "tp": 2, "sp": True, "planned": True},
         {"pp": 2, "shard": 2, "mixed_precision": "float16"},
         {"shard": 4, "mixed_precision": "float16"},
     ],
@@ -72,12 +89,23 @@ def survey(model, plan):
     return tracer.trace(program).findings.parallel_survey
 
 
-def composed(found, measures=False, **choices):
+def plans_for(layers):
+    """The last layer recomputes every op, the one before offloads every value, and the others do some of each."""
+    others = "gather reduce dispatch combine ring_attention cat neg index _grouped_mm grouped_mm_fallback".split()  # noqa: SIM905
+    ops, draw = KEYS + [f"{op}#{number}" for op in others for number in range(6)], random.Random(layers)
+    values = [key + suffix for key in ops for suffix in ("", ".1", "<0", "<1")]
+    mixed = [(draw.sample(ops, len(ops) * 3 // 4), draw.sample(values, len(values) // 2)) for _ in range(layers - 2)]
+    choices = enumerate([*mixed, ([], values), (ops, [])])
+    return [{"layers": [layer], "recompute": recompute, "offload": offload} for layer, (recompute, offload) in choices]
+
+
+def composed(found, measures=False, planned=False, **choices):
     """A layout with these choices, in micro-batches of one row."""
     layout = found | {"dp": 1, "shard": 1, "tp": 1, "pp": 1, "zero": 3} | choices
     passes, layers = ROWS * layout["cp"] // layout["dp"] // layout["shard"], 4 // layout["pp"]
     stage = found["stages"][0] | {"layers": layers, "chunks": [1, 1] * (layout["interleave"] > 1)}
     stage |= {"recomputed": layers // 2, "offloaded": 1, "lightened": 1} if measures else {}
+    stage |= {"plans": plans_for(layers) if planned else []}
     schedule = {"micro_batch": 1, "micro_batches": layout["pp"], "accumulation": passes // layout["pp"]}
     return layout | schedule | {"stages": [stage] * layout["pp"], "output": "chunked" if measures else "whole"}
 

@@ -11,6 +11,7 @@ from msgspec import Meta, Struct, field
 
 from memplan._formats.codec import Document
 from memplan._formats.common import Count, Seconds, Size, Verdict, Whole
+from memplan._formats.survey import SectionRun
 
 HalfDtype = Literal["bfloat16", "float16"]
 Factor = Annotated[float, Meta(ge=1, le=1 << 17)]
@@ -21,6 +22,8 @@ Style = Literal["colwise", "colwise_gather_output", "rowwise", "rowwise_split_in
 COLUMNS = ("colwise", "colwise_gather_output")
 ROWS = ("rowwise", "rowwise_split_input")
 SUMMED = "replicated_with_grad_allreduce"
+# The ops in which a layer communicates, as its keys name them.
+Boundary = Literal["gather", "reduce", "dispatch", "combine"]
 
 
 class Degrees(Struct, frozen=True, kw_only=True):
@@ -60,6 +63,14 @@ class Degrees(Struct, frozen=True, kw_only=True):
         return sharing // math.gcd(sharing, ep)
 
 
+class LayerPlan(Struct, frozen=True):
+    """What some of a stage's layers recompute and offload, by the keys of a plan's sections."""
+
+    layers: tuple[Whole, ...]  # their positions in the stage
+    recompute: tuple[str, ...]
+    offload: tuple[str, ...]
+
+
 class StageData(Struct, frozen=True, kw_only=True):
     """One pipeline stage: how many layers it has, and how many of those give up what they save."""
 
@@ -70,6 +81,7 @@ class StageData(Struct, frozen=True, kw_only=True):
     peak_reserved: Size
     host_bytes: Size
     chunks: list[Count] = []  # in an interleaved pipeline, how its layers divide into runs of neighbours
+    plans: list[LayerPlan] = []
 
 
 class LayoutData(Degrees, frozen=True, kw_only=True):
@@ -110,6 +122,9 @@ class LayoutData(Degrees, frozen=True, kw_only=True):
         starts = [0, *itertools.accumulate(sizes)]
         return [range(starts[index], starts[index + 1]) for index in range(stage, len(sizes), self.pp)]
 
+    def layers_of(self, stage: int) -> list[int]:
+        return [position for span in self.spans(stage) for position in span]
+
     def fault(self, model: Anatomy) -> str | None:
         """What a file that was edited by hand has got wrong."""
         layers = sum(stage.layers for stage in self.stages)
@@ -118,6 +133,8 @@ class LayoutData(Degrees, frozen=True, kw_only=True):
         )
         if len(self.stages) != self.pp or layers != len(model.layers) or lacks_a_part:
             return "a layout's stages do not match its model"
+        if any(position >= each.layers for each in self.stages for plan in each.plans for position in plan.layers):
+            return "a stage's plan names a layer that the stage does not have"
         chunks = self.interleave if self.interleave > 1 else 0
         if any(len(each.chunks) != chunks or (chunks and sum(each.chunks) != each.layers) for each in self.stages):
             return "a layout's chunks do not match its stages"
@@ -169,9 +186,10 @@ class Anatomy(Struct, frozen=True, kw_only=True):
     layer_outputs: Annotated[int, Meta(ge=0, lt=100)]  # the length of a layer's result, if that is a tuple
     experts: list[str] = []  # the modules that each hold all the experts of a layer
 
-    def sequence_entries(self) -> list[str]:
-        """The children of the layers that take whole rows under sequence parallelism."""
-        columns = [path for path, style in self.tensor_styles.items() if style in COLUMNS]
+    def sequence_entries(self, layer: str | None = None) -> list[str]:
+        """The children that take whole rows under sequence parallelism: of this layer, or else of all."""
+        inside = f"{layer}." if layer else ""
+        columns = [path for path, style in self.tensor_styles.items() if style in COLUMNS and path.startswith(inside)]
         return list(dict.fromkeys(self.child_holding(path) for path in columns))
 
     def child_holding(self, path: str) -> str:
@@ -270,7 +288,7 @@ class TorchtitanModel(Struct, frozen=True):
 
 
 class ParallelSurvey(Struct, frozen=True, kw_only=True):
-    """What one trace of the unsplit model shows. A pair of steps is missing if the model does not allow its measure."""
+    """What one trace of the unsplit model shows. The chunked steps are missing if the model does not allow that."""
 
     anatomy: Anatomy
     facts: ModelFacts
@@ -278,5 +296,7 @@ class ParallelSurvey(Struct, frozen=True, kw_only=True):
     rows: int  # in the first step of each pair
     plain: StepPair
     chunked: StepPair | None  # with the loss chunked
-    light: StepPair | None  # with each layer's cheap ops recomputed
+    runs: tuple[list[SectionRun], list[SectionRun]]  # of each layer, in a forward pass of each size
+    can_lighten: bool
+    hides_writes: bool  # a kernel outside ATen writes to a tensor, which a tape would not see
     torchtitan_model: TorchtitanModel | None  # its own version of the model

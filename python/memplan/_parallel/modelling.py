@@ -14,6 +14,7 @@ from memplan._formats.job import UnsplitModel
 from memplan._formats.layouts import Degrees, LayoutData, StageData
 from memplan._native import _core
 from memplan._parallel.groups import communicators_of
+from memplan._parallel.measures import Measures, with_measures
 from memplan._parallel.parts import ModelCosts
 from memplan._parallel.request import Request
 from memplan._parallel.workload import AllDegrees, Split, Variant, Workload
@@ -40,6 +41,7 @@ def factorings(gpus: int) -> Iterator[Degrees]:
 class LayoutModel:
     def __init__(self, costs: ModelCosts, model: UnsplitModel, request: Request) -> None:
         self._costs, self._model, self._request = costs, model, request
+        self._measures = Measures(costs, request, bool(model.config and model.config.compiled))
         self._workloads: dict[Split, tuple[_core.Workload, list[Variant]]] = {}
         self._limits: dict[AllDegrees, int] = {}
         self._broken: dict[tuple[str, int], str] = {}  # the errors that traces met, by a choice's name and value
@@ -171,12 +173,11 @@ class LayoutModel:
             request = self._request
             # Unless it is asked for, splitting several rows has no gain over giving each rank its own.
             most = 1 if split.cp > 1 and not request.fixed.cp else _LARGEST_MICRO_BATCH
-            variants = [
-                variant
-                for rows in divisors(request.batch)
-                if rows <= most
-                for variant in self._costs.variants(split, rows, may_chunk=not request.tools)
-            ]
+            variants = []
+            for rows in (each for each in divisors(request.batch) if each <= most):
+                alike = self._costs.variants(split, rows, may_chunk=not request.tools)
+                options = self._measures.options(split, alike[0])
+                variants += [replace(each, options=options) for each in alike]
             self._workloads[split] = self._workload_of(variants), variants
         return self._workloads[split]
 
@@ -193,11 +194,19 @@ class LayoutModel:
         if (found := workload.best_layout(degrees, int(self.limit(degrees) / correction), to_beat)) is None:
             return None
         stages = [
-            StageData(**each, chunks=found["chunks"][index :: degrees.pp]) for index, each in enumerate(found["stages"])
+            StageData(
+                layers=len(each["options"]),
+                recomputed=0,
+                offloaded=0,
+                lightened=0,
+                peak_reserved=int(each["peak_reserved"] * correction),
+                host_bytes=each["host_bytes"],
+                chunks=found["chunks"][index :: degrees.pp],
+            )
+            for index, each in enumerate(found["stages"])
         ]
-        stages = [replace(each, peak_reserved=int(each.peak_reserved * correction)) for each in stages]
         variant = variants[found["variant"]]
-        return LayoutData(
+        layout = LayoutData(
             **degrees.by_name,
             cp=degrees.cp,
             ep=degrees.ep,
@@ -217,6 +226,11 @@ class LayoutModel:
             seconds_per_step=found["seconds_per_step"],
             confirmed=False,
         )
+        for index, each in enumerate(found["stages"]):
+            kinds = (variant.options[variant.layers[layer].kind] for layer in layout.layers_of(index))
+            chosen = [None if i is None else options[i] for options, i in zip(kinds, each["options"], strict=True)]
+            stages[index] = with_measures(stages[index], chosen)
+        return replace(layout, stages=stages)
 
     def best(self, degrees: Degrees, correction: float = 1) -> LayoutData | str:
         """The fastest layout that fits when its modelled peaks are multiplied by `correction`, or why there is none."""
@@ -245,7 +259,8 @@ class LayoutModel:
     def _peaks_at(self, layout: LayoutData, imbalance: float) -> list[float]:
         split = Split(tp=layout.tp, sp=layout.sp, cp=layout.cp, imbalance=imbalance)
         variants = self._costs.variants(split, layout.micro_batch, may_chunk=True)
-        return self._workload_of([each for each in variants if each.output == layout.output]).peaks(layout)
+        variant = next(each for each in variants if each.output == layout.output)
+        return self._workload_of([variant]).peaks(layout, self._measures.reliefs(layout, split, variant))
 
     def largest_imbalance(self, layout: LayoutData) -> float:
         """The model gives only the growth from the layout's own peaks, which may have been traced."""

@@ -3,25 +3,26 @@
 from __future__ import annotations
 
 import collections
-import functools
-import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 from msgspec.structs import replace
 
 from memplan._formats.gpu_profile import GpuProfile
-from memplan._formats.layouts import COLUMNS, ROWS, SUMMED, Output, StepPair, Style
+from memplan._formats.layouts import SUMMED, Output, StepPair, Style
+from memplan._formats.survey import SectionRun, SurveyOp, SurveyValue
 from memplan._native import _core
+from memplan._parallel.layer_graph import LayerGraph, Line
 from memplan._parallel.workload import OptimizerCost, Part, Split, Variant
 from memplan._reports.estimates import Estimate, Estimates
 from memplan._tracing.traced import Traced
 
-StepKind = Literal["plain", "chunked", "light"]
+StepKind = Literal["plain", "chunked"]
+Keyed = Sequence[SurveyOp | SurveyValue]
 
 _ROOT = "Stage"
-# The host's seconds for launching a kernel, for a checkpoint's policy on it, and for a linear layer under DTensor.
-_HOST_KERNEL, _HOST_POLICY, _HOST_DTENSOR = 12e-6, 60e-6, 250e-6
+# The host's seconds for launching a kernel, and for a linear layer under DTensor.
+_HOST_KERNEL, _HOST_DTENSOR = 12e-6, 250e-6
 # The ring of context parallelism adds up its results and gradients in fp32. These are its temporaries, in units of a
 # rank's queries and of its keys and values, beside the gathered keys and values of the whole row.
 _RING_QUERIES, _RING_KEYS = 6, 9
@@ -37,11 +38,8 @@ class ModelCosts:
         assert survey is not None
         self.anatomy, self.facts, self.state_bytes = survey.anatomy, survey.facts, survey.state_bytes
         self.assumptions, self.torchtitan_model = traced.trace.assumptions, survey.torchtitan_model
-        pairs: dict[StepKind, StepPair | None] = {
-            "plain": survey.plain,
-            "chunked": survey.chunked,
-            "light": survey.light,
-        }
+        self.can_lighten, self.hides_writes = survey.can_lighten, survey.hides_writes
+        pairs: dict[StepKind, StepPair | None] = {"plain": survey.plain, "chunked": survey.chunked}
         self._steps = {
             kind: (Estimates(traced.trace, pair.single), Estimates(traced.trace, pair.double))
             for kind, pair in pairs.items()
@@ -57,15 +55,23 @@ class ModelCosts:
                 for step in (pair.single, pair.double)
             ]
             for kind, pair in pairs.items()
-            if pair and kind != "light"
+            if pair
         }
         self._styles: dict[str, dict[str, Style]] = {layer: {} for layer in self.anatomy.layers}
         for path, style in self.anatomy.tensor_styles.items():
             self._styles[self._layer_of(path)][path] = style
         self._experts = {self._layer_of(path): path for path in self.anatomy.experts}
-        # Most layers are alike, so each kind is worked out once, from its first layer.
-        kinds: dict[object, str] = {}
-        self._first_alike = [kinds.setdefault(self._kind_of(path), path) for path in self.anatomy.layers]
+        # Most layers are alike, so each kind is worked out once.
+        runs = {single.name: (single, double) for single, double in zip(*survey.runs, strict=True)}
+        alike = collections.defaultdict(list)
+        for path in self.anatomy.layers:
+            alike[self._likeness(path), tuple(op.key for op in runs[path][0].ops)].append(path)
+        self._alike = list(alike.values())
+        kinds = {path: kind for kind, paths in enumerate(self._alike) for path in paths}
+        self._kinds = [kinds[path] for path in self.anatomy.layers]
+        # The first layer is the one that pays for what all layers read, such as the positions' rotations.
+        self._whole_graphs = self._graphs_of(traced, [runs[paths[:2][-1]] for paths in self._alike])
+        self._graphs: dict[tuple[int, Split], LayerGraph] = {}
 
     @property
     def width(self) -> int:
@@ -76,9 +82,32 @@ class ModelCosts:
     def _layer_of(self, path: str) -> str:
         return self.anatomy.child_holding(path).rpartition(".")[0]
 
-    def _kind_of(self, layer: str) -> object:
+    def _likeness(self, layer: str) -> object:
         cost = self._at(layer, 2)
         return self.facts.weights[layer], cost.saved_bytes, cost.flops, tuple(self._styles[layer].values())
+
+    def _lines(self, parts: Keyed, singles: Sequence[float], others: Keyed, doubles: Sequence[float]) -> list[Line]:
+        """A model may run other ops for a larger batch. Those of the smaller are then taken to grow with it."""
+        later = {each.key: double for each, double in zip(others, doubles, strict=True)}
+        paired = zip(parts, singles, strict=True)
+        return [Line.through(single, later.get(each.key, 2 * single), self._rows) for each, single in paired]
+
+    def _graphs_of(self, traced: Traced, pairs: list[tuple[SectionRun, SectionRun]]) -> list[LayerGraph]:
+        prices = _core.section_prices(traced.trace, [run for pair in pairs for run in pair])
+        graphs = []
+        for (run, other), one, two in zip(pairs, prices[::2], prices[1::2], strict=True):
+            sizes = self._lines(run.values, one[0], other.values, two[0])
+            times = self._lines(run.ops, one[1], other.ops, two[1])
+            graphs.append(LayerGraph(run, sizes, times, [each.removeprefix(f"{_ROOT}.model.") for each in one[2]]))
+        return graphs
+
+    def graph(self, kind: int, split: Split) -> LayerGraph:
+        if (kind, split) not in self._graphs:
+            whole = self._whole_graphs[kind]
+            experts = self._experts.get(whole.run.name)
+            routed = self.facts.experts[experts].routed_bytes if experts else 0
+            self._graphs[kind, split] = whole.under(split, self.anatomy, routed)
+        return self._graphs[kind, split]
 
     def optimizer_cost(self, gpu: GpuProfile) -> OptimizerCost:
         trained, update = max(1, self.facts.trained_bytes), self._steps["plain"][1].update
@@ -107,100 +136,62 @@ class ModelCosts:
         added = min(self._line(one[1], two[1], rows) - without, max(one[1] - one[0], two[1] - two[0]))
         return without, without + max(0, added)
 
-    @functools.cached_property
-    def _saved_operands(self) -> list[collections.Counter[str]]:
-        """In each plain step, what each column-wise layer makes and saves before its last matrix product."""
-        styles = self.anatomy.tensor_styles
-        readers = {
-            path.removesuffix(".base_layer") for path in styles if styles[path] in COLUMNS and ".lora_" not in path
-        }
-        totals = [collections.Counter[str]() for _ in self._steps["plain"]]
-        for total, step in zip(totals, self._steps["plain"], strict=True):
-            so_far = collections.Counter[str]()
-            for op in step.ops:
-                reader = re.sub(r"\.(base_layer|lora_).*", "", op.module.removeprefix(f"{_ROOT}.model."))
-                if reader in readers and op.phase == "forward":
-                    total[reader] = so_far[reader] if op.flops and "mm" in op.op else total[reader]
-                    so_far[reader] += op.saved_bytes
-        return totals
+    def _own_seconds(self, path: str, split: Split, rows: float, linears: Iterable[str], field: str) -> float:
+        """The split modules work on whole rows, and the rest on the rank's own tokens."""
+        outside, modules = split.outside(rows), set(map(self.anatomy.child_holding, linears))
 
-    def _input_copies(self, layer: str, rows: float) -> float:
-        """Autocast and LoRA save copies of a column-wise layer's input, which tensor parallelism does not split."""
-        single, double = (
-            sum(size for path, size in total.items() if path.startswith(layer + ".")) for total in self._saved_operands
-        )
-        # What does not grow with the rows is the weights' copies, and those are split.
-        return (double - single) * rows / self._rows
+        def total(names: Iterable[str], at: float) -> float:
+            return sum(getattr(self._at(name, at), field) for name in names)
 
-    def _layer(self, path: str, split: Split, rows: float) -> Part:
+        experts = [self._experts[path]] if split.imbalance and path in self._experts else []
+        uneven = total(experts, outside * (split.imbalance or 1)) - total(experts, outside)
+        return total([path], outside) - total(modules, outside) + total(modules, rows) / split.tp + uneven
+
+    def _saved(self, kind: int, split: Split, rows: float) -> float:
+        whole, outside = self._whole_graphs[kind], split.outside(rows)
+        # The graph leaves out small tensors and indices.
+        unlisted = self._at(whole.run.name, outside).saved_bytes - whole.saved_bytes(outside)
+        return self.graph(kind, split).saved_bytes(rows) + unlisted
+
+    def _ring(self, path: str, split: Split, rows: float) -> tuple[float, float]:
+        """The keys and values that the ranks of `cp` gather, and the ring's peak with them."""
+        if split.cp == 1:
+            return 0, 0
+        attention, part = self.facts.attention[path], rows / split.tp if self._styles[path] else rows
+        keys = attention.keys_and_values * part * split.cp
+        return keys, keys + (_RING_QUERIES * attention.queries + _RING_KEYS * attention.keys_and_values) * part
+
+    def _layer(self, kind: int, split: Split, rows: float) -> Part:
         """`rows` is a fraction under context parallelism."""
-        tp, weights = split.tp, self.facts.weights
-        linears = {name: style for name, style in self._styles[path].items() if tp > 1 and style != SUMMED}
-        # Every activation between a column-wise layer and the row-wise one after it is split too.
-        regions = {self.anatomy.child_holding(name) for name, style in linears.items() if style == "rowwise"}
-        outside = rows / tp if split.sp else rows  # the rows that a rank has outside those modules
-        experts = self._experts.get(path)
-
-        def own_share(field: str, kind: StepKind, modules: set[str], whole_parts: list[str]) -> float:
-            def total(names: Iterable[str], at: float) -> float:
-                return sum(getattr(self._at(name, at, kind), field) for name in names)
-
-            unsplit = total([path], outside) - total(modules, outside) + total(whole_parts, rows)
-            extra = (
-                total([experts], outside * split.imbalance) - total([experts], outside)
-                if experts and split.imbalance
-                else 0
-            )
-            return unsplit + (total(modules, rows) - total(whole_parts, rows)) / tp + extra
-
-        whole_hidden = self.facts.hidden_bytes * rows
-        hidden = self.facts.hidden_bytes * outside
-        timed = regions | {self.anatomy.child_holding(name) for name in linears}
-        # Each of these saves a gathered hidden state, in place of the rank's own piece.
-        gathered = len({self.anatomy.child_holding(name) for name, style in linears.items() if style in COLUMNS})
-
-        def saved(kind: StepKind) -> float:
-            results = [name for name, style in linears.items() if style in ROWS and kind == "light"]
-            own = own_share("saved_bytes", kind, regions, results)
-            if kind == "light" or not linears:
-                return own
-            return own + gathered * (whole_hidden - hidden) + self._input_copies(path, rows) * (1 - 1 / tp)
-
-        whole, kept = self._at(path, rows), saved("plain")
-        forward = own_share("forward_seconds", "plain", timed, [])
-        seconds = own_share("seconds", "plain", timed, [])
+        path, weights, shed = self._whole_graphs[kind].run.name, self.facts.weights, 1 - 1 / split.tp
+        linears = {name: style for name, style in self._styles[path].items() if shed and style != SUMMED}
+        whole, kept, experts = self._at(path, rows), self._saved(kind, split, rows), self._experts.get(path)
+        forward, seconds = (
+            self._own_seconds(path, split, rows, linears, each) for each in ("forward_seconds", "seconds")
+        )
         host = (whole.kernels * _HOST_KERNEL + len(linears) * _HOST_DTENSOR * 2) / 2
-        light: StepKind = "light" if "light" in self._steps else "plain"
-        # A selective checkpoint's policy is Python, and is asked about each op of both forward passes.
-        waiting = max(0, host + whole.kernels * _HOST_POLICY / 2 - max(forward, host))
-        gradients = weights[path].trained - (1 - 1 / tp) * sum(weights[name].trained for name in linears)
+        gradients = weights[path].trained - shed * sum(weights[name].trained for name in linears)
+        routed = (
+            self.facts.experts[experts].routed_bytes * split.outside(rows) * (split.imbalance or 0) if experts else 0
+        )
         without, with_gradients = self._held(path, rows)
         temporary = (without - whole.saved_bytes) * kept / max(1, whole.saved_bytes)
-        temporary += whole_hidden * bool(linears)
-        beyond = (with_gradients - without) * gradients / max(1, weights[path].trained)
-        routed = (
-            self.facts.experts[experts].routed_bytes * outside * split.imbalance if experts and split.imbalance else 0
-        )
-        temporary += _EXCHANGED_COPIES * routed
-        keys = 0.0
-        if split.cp > 1:
-            attention, part = self.facts.attention[path], rows / tp if regions else rows
-            keys = attention.keys_and_values * part * split.cp
-            ring = keys + (_RING_QUERIES * attention.queries + _RING_KEYS * attention.keys_and_values) * part
-            # Attention comes first in a layer, so the rest of what the layer saves is freed by then.
-            temporary = max(temporary, ring - kept / 2)
+        temporary += self.facts.hidden_bytes * rows * bool(linears) + _EXCHANGED_COPIES * routed
+        keys, ring = self._ring(path, split, rows)
+        # Attention comes first in a layer, so the rest of what the layer saves is freed by then.
+        temporary = max(temporary, ring - kept / 2) if ring else temporary
         return Part(
-            weights=weights[path].total - (1 - 1 / tp) * sum(weights[name].total for name in linears),
+            kind=kind,
+            weights=weights[path].total - shed * sum(weights[name].total for name in linears),
             gradients=gradients,
             saved=kept,
             temporary=temporary,
-            with_gradients=temporary + beyond,
+            with_gradients=temporary + (with_gradients - without) * gradients / max(1, weights[path].trained),
+            host_seconds=host,
             forward_seconds=max(forward, host),
             backward_seconds=max(seconds - forward, host),
             forward_reductions=self._reductions(linears, split, "colwise"),
             backward_reductions=self._reductions(linears, split, "rowwise"),
-            light_saving=max(0, kept - saved(light) - hidden),
-            light_seconds=max(0, own_share("seconds", light, timed, []) - seconds) + 2 * waiting,
             expert_weights=weights[experts].total if experts else 0,
             expert_gradients=weights[experts].trained if experts else 0,
             routed=routed,
@@ -218,7 +209,7 @@ class ModelCosts:
     def _head(self, tp: int, rows: float, output: Output) -> Part:
         kind: StepKind = "chunked" if output == "chunked" else "plain"
         whole = self._at(None, rows, kind)
-        layers = [(self._at(path, rows, kind), count) for path, count in collections.Counter(self._first_alike).items()]
+        layers = [(self._at(paths[0], rows, kind), len(paths)) for paths in self._alike]
         forward = max(0, whole.forward_seconds - sum(each.forward_seconds * count for each, count in layers))
         saved = max(0, whole.saved_bytes - sum(each.saved_bytes * count for each, count in layers))
         without, with_gradients = self._held(None, rows, kind)
@@ -253,23 +244,24 @@ class ModelCosts:
         )
 
     def variants(self, split: Split, rows: int, may_chunk: bool) -> list[Variant]:
-        """One for each way in which the output layer can be computed."""
+        """One for each way in which the output layer can be computed. Their layers have no options yet."""
         facts, own_rows = self.facts, rows / split.cp
         can_split = split.tp > 1 and facts.head and not facts.tied and facts.head.outputs % split.tp == 0
         outputs: list[Output] = ["split" if can_split else "whole"]
         if may_chunk and "chunked" in self._steps:
             outputs.append("chunked")
-        kinds = {path: self._layer(path, split, own_rows) for path in set(self._first_alike)}
+        kinds = [self._layer(kind, split, own_rows) for kind in range(len(self._alike))]
         return [
             Variant(
                 rows=rows,
                 output=output,
-                hidden=facts.hidden_bytes * own_rows / (split.tp if split.sp else 1),
+                hidden=facts.hidden_bytes * split.outside(own_rows),
                 reduced=facts.hidden_bytes * own_rows,
                 embedding=Part(weights=facts.embedding.total, gradients=facts.embedding.trained),
-                layers=[kinds[path] for path in self._first_alike],
+                layers=[kinds[kind] for kind in self._kinds],
                 head=self._head(split.tp, own_rows, output),
                 tied=facts.tied,
+                options=[[] for _ in kinds],
             )
             for output in outputs
         ]

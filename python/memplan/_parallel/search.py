@@ -16,6 +16,7 @@ from memplan._formats.layouts import Degrees, LayoutData, LayoutsData, Rejection
 from memplan._formats.trace_properties import properties_of
 from memplan._native import _core
 from memplan._parallel.exports import Exporter
+from memplan._parallel.measures import SHARE_OF_HOST_LINK
 from memplan._parallel.modelling import LayoutModel, factorings
 from memplan._parallel.parts import ModelCosts
 from memplan._parallel.request import Request
@@ -215,6 +216,8 @@ class Search:
             )
         if host := max((stage.host_bytes for each in layouts[:1] for stage in each.stages), default=0):
             notes.append(f"The host is taken to have room for {format_size(host)} for each GPU.")
+        if gpus > 1 and any(plan.offload for each in layouts for stage in each.stages for plan in stage.plans):
+            notes.append(f"Offloaded activations are taken to get {SHARE_OF_HOST_LINK:.0%} of the link to the host.")
         return self.result(layouts, rejected, None if layouts else self._nearest(), notes)
 
     def result(

@@ -23,12 +23,16 @@ def _measures(layout: LayoutData) -> str:
     recomputed = sum(stage.recomputed for stage in layout.stages)
     lightened = sum(stage.lightened for stage in layout.stages)
     offloaded = sum(stage.offloaded for stage in layout.stages)
+    plans = [plan for stage in layout.stages for plan in stage.plans]
+    planned = sum(len(plan.layers) for plan in plans)
+    verbs = [verb for verb in ("recompute", "offload") if any(getattr(plan, verb) for plan in plans)]
     measures = (
         (layout.sp, "sequence parallel"),
         (layout.pp == 1 and layout.zero in (1, 2), f"ZeRO-{layout.zero}"),
         (layout.interleave > 1, f"{layout.interleave} chunks a stage"),
         (recomputed, f"recompute {recomputed} layer{'s' * (recomputed > 1)}"),
         (lightened, f"recompute the cheap ops of {lightened} layer{'s' * (lightened > 1)}"),
+        (planned, f"{' and '.join(verbs)} parts of {planned} layer{'s' * (planned > 1)}"),
         (offloaded, f"offload {offloaded} input{'s' * (offloaded > 1)}"),
         (layout.output == "chunked", "chunk the loss"),
         (layout.offload_state, "state on the CPU"),

@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
-from torch.distributed.tensor import Shard
+from torch.distributed.tensor import Replicate, Shard
 
 from memplan._formats.layouts import SUMMED, Anatomy, LayoutData
+from memplan._formats.plan import Section
 from memplan._native import _core
 from memplan._sharding import context_parallel, expert_parallel, sequence_parallel, tensor_parallel
+from memplan._sharding.local_linears import split_columns, split_rows
 from memplan._sharding.meshes import Meshes, for_fsdp
 from memplan._sharding.recomputation import lighten, recompute
 from memplan._sharding.stage import Stage
@@ -24,9 +26,14 @@ class Distribution:
     def __init__(self, layout: LayoutData, anatomy: Anatomy, model: nn.Module, meshes: Meshes) -> None:
         self._layout, self._anatomy, self._model, self._meshes = layout, anatomy, model, meshes
         self.spans = layout.spans(meshes.stage)
-        self._layers = [anatomy.layers[position] for span in self.spans for position in span]
-        inside = tuple(path + "." for path in self._layers)
+        self.layers = [anatomy.layers[position] for span in self.spans for position in span]
+        inside = tuple(path + "." for path in self.layers)
         self._experts = [path for path in anatomy.experts if layout.ep > 1 and path.startswith(inside)]
+        self.sections = [
+            Section(self.layers[position], list(plan.recompute), list(plan.offload))
+            for plan in layout.stages[meshes.stage].plans
+            for position in plan.layers
+        ]
         self.uses_fsdp = _core.uses_fsdp(layout, layout.offload_state)
         self.experts_use_fsdp = layout.expert_shard(layout.ep) > 1 or layout.offload_state
 
@@ -43,12 +50,28 @@ class Distribution:
         if not self._layout.sp:
             return self._parameters([path for path, style in styles.items() if style == SUMMED])
         split = set(self._parameters([*self._experts, *(path for path, style in styles.items() if style != SUMMED)]))
-        return [each for each in self._parameters(self._layers) if each not in split]
+        return [each for each in self._parameters(self.layers) if each not in split]
+
+    def _split_linears(self) -> None:
+        layout, anatomy, model, mesh = self._layout, self._anatomy, self._model, self._meshes.dense["tp"]
+        inside, styles = tuple(each.module + "." for each in self.sections), anatomy.tensor_styles
+        planned = {path for path in styles if path.startswith(inside) and styles[path] in ("colwise", "rowwise")}
+        if anatomy.head and layout.output == "split":
+            tensor_parallel.split(model, {anatomy.head: "colwise_gather_output"}, mesh)
+        if layout.sp:
+            sequence_parallel.split(model, anatomy, self.layers, planned, mesh)
+            return
+        tensor_parallel.split(model, {path: style for path, style in styles.items() if path not in planned}, mesh)
+        for path in sorted(planned):
+            if styles[path] == "colwise":
+                split_columns(model.get_submodule(path), mesh, sums_gradient=True)
+            else:
+                split_rows(model.get_submodule(path), mesh, Replicate())
 
     def split(self, traffic: expert_parallel.Traffic) -> None:
-        layout, anatomy, model, meshes = self._layout, self._anatomy, self._model, self._meshes
+        layout, model, meshes = self._layout, self._model, self._meshes
         own = layout.stages[meshes.stage]
-        for position, layer in enumerate(map(model.get_submodule, self._layers)):
+        for position, layer in enumerate(map(model.get_submodule, self.layers)):
             if meshes.context:
                 context_parallel.join_ring(layer, meshes.context)
             if position < own.recomputed:
@@ -56,10 +79,7 @@ class Distribution:
             elif position < own.recomputed + own.lightened:
                 lighten(layer)
         if layout.tp > 1:
-            head = {anatomy.head: "colwise_gather_output"} if anatomy.head and layout.output == "split" else {}
-            tensor_parallel.split(model, head if layout.sp else {**anatomy.tensor_styles, **head}, meshes.dense["tp"])
-            if layout.sp:
-                sequence_parallel.split(model, anatomy, self._layers, meshes.dense["tp"])
+            self._split_linears()
         for path in self._experts:
             expert_parallel.split(model.get_submodule(path), meshes.sparse["ep"], traffic)
 
@@ -86,7 +106,7 @@ class Distribution:
         embeddings: list[Any] = [model.get_submodule(path) for path in self._anatomy.embeddings]
         for unit in [
             *(each for each in embeddings if users[each.weight] == 1),
-            *map(model.get_submodule, self._layers),
+            *map(model.get_submodule, self.layers),
         ]:
             fully_shard(unit, **options)
         options["reshard_after_forward"] = False

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
+from memplan._sharding.taping import as_one_op
 from memplan._sharding.tensor_parallel import local
 
 # Given how many tokens go to each rank, returns that and how many come from each.
@@ -63,6 +64,36 @@ def _own_experts_only(module: Any, count: int) -> Iterator[None]:
             del vars(module)[name]
 
 
+class _RoundTrip:
+    """Takes a copy of each token to each of its experts, and their results back."""
+
+    def __init__(self, group: dist.ProcessGroup, traffic: Traffic, chosen: Tensor, own_count: int) -> None:
+        self._group, self._traffic, self._chosen, self._own_count = group, traffic, chosen, own_count
+
+    def out(self, hidden: Tensor, weights: Tensor) -> list[Tensor]:
+        """The arguments of this rank's experts."""
+        group, own_count = self._group, self._own_count
+        experts, self._order = self._chosen.flatten().sort(stable=True)
+        counts = experts.new_zeros(group.size()).scatter_add_(0, experts // own_count, torch.ones_like(experts))
+        self._sent, self._received = self._traffic(counts, len(self._order), group)
+        leaving = (
+            hidden[self._order // self._chosen.shape[1]],
+            (experts % own_count)[:, None],
+            weights.reshape(-1, 1)[self._order],
+        )
+        arrived = [_exchange(rows, self._sent, self._received, group) for rows in leaving]
+        # Experts that get no token still have to run, or their rank would skip the collectives of the backward pass.
+        if not sum(self._received):
+            return [torch.cat([rows, rows.new_zeros(1, rows.shape[1])]) for rows in arrived]
+        return arrived
+
+    def back(self, results: Tensor) -> Tensor:
+        order = self._order
+        results = _exchange(results if sum(self._received) else results[:0], self._received, self._sent, self._group)
+        places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
+        return results[places].view(*self._chosen.shape, -1).sum(1)
+
+
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _dispatch(
     module: Any,
@@ -74,27 +105,13 @@ def _dispatch(
     top_k_index: Tensor,
     top_k_weights: Tensor,
 ) -> Tensor:
-    (tokens, choices), own_count = top_k_index.shape, module.num_experts // group.size()
-    experts, order = top_k_index.flatten().sort(stable=True)
-    counts = experts.new_zeros(group.size()).scatter_add_(0, experts // own_count, torch.ones_like(experts))
-    sent, received = traffic(counts, len(order), group)
-    arrived = [
-        _exchange(rows, sent, received, group)
-        for rows in (
-            hidden_states[order // choices],
-            (experts % own_count)[:, None],
-            top_k_weights.reshape(-1, 1)[order],
-        )
-    ]
-    # Experts that get no token still have to run, or their rank would skip the collectives of the backward pass.
-    if is_idle := not sum(received):
-        arrived = [torch.cat([rows, rows.new_zeros(1, rows.shape[1])]) for rows in arrived]
+    own_count = module.num_experts // group.size()
+    trip = _RoundTrip(group, traffic, top_k_index, own_count)
+    arrived = as_one_op("dispatch", functools.partial(trip.out, hidden_states, top_k_weights))
     with _own_experts_only(module, own_count):
-        results = forward(*arrived)
+        results = [forward(*arrived)]
     del arrived
-    results = _exchange(results[:0] if is_idle else results, received, sent, group)
-    places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
-    return results[places].view(tokens, choices, -1).sum(1).to(hidden_states.dtype)
+    return as_one_op("combine", lambda: [trip.back(results.pop()).to(hidden_states.dtype)])[0]
 
 
 def split(module: nn.Module, mesh: DeviceMesh, traffic: Traffic) -> None:

@@ -11,14 +11,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 from torch.distributed.tensor.parallel import RowwiseParallel, parallelize_module
 
 from memplan._formats.layouts import Anatomy
-from memplan._sharding.tensor_parallel import local
+from memplan._sharding.local_linears import split_columns, split_rows
+from memplan._sharding.taping import as_repeatable_op
 from memplan._torch.distributed import wait_for_results
 from memplan._torch.patches import intercept_calls
 
@@ -30,9 +30,10 @@ def _gather(mesh: DeviceMesh, gradient: Placement, hidden: Tensor) -> Tensor:
 
 
 def _gather_input(mesh: DeviceMesh, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    gather = functools.partial(as_repeatable_op, "gather", functools.partial(_gather, mesh, Partial()))
     if args:
-        return (_gather(mesh, Partial(), args[0]), *args[1:]), kwargs
-    return args, kwargs | {"hidden_states": _gather(mesh, Partial(), kwargs["hidden_states"])}
+        return (gather(args[0]), *args[1:]), kwargs
+    return args, kwargs | {"hidden_states": gather(kwargs["hidden_states"])}
 
 
 def _on_own_piece(mesh: DeviceMesh, call: Callable[..., Any], hidden: Tensor, /, *args: Any, **kwargs: Any) -> Any:
@@ -47,24 +48,15 @@ def _with_whole_result(mesh: DeviceMesh, call: Callable[..., Any], /, *args: Any
     return _gather(mesh, Replicate(), output[0]), *output[1:]
 
 
-def _own_columns(linear: nn.Linear, hidden: Tensor) -> Tensor:
-    return F.linear(hidden, local(linear.weight), None if linear.bias is None else local(linear.bias))
-
-
-def _split_columns(linear: Any, mesh: DeviceMesh) -> None:
-    """Torch's ColwiseParallel would all-reduce the input's gradient, once for each layer that reads the input."""
-    for name, parameter in list(linear.named_parameters()):
-        shards = distribute_tensor(parameter.detach(), mesh, [Shard(0)], src_data_rank=None)
-        setattr(linear, name, nn.Parameter(shards, parameter.requires_grad))
-    linear.forward = functools.partial(_own_columns, linear)
-
-
-def split(model: nn.Module, anatomy: Anatomy, own_layers: list[str], mesh: DeviceMesh) -> None:
-    """`own_layers` are the paths of those that this rank runs."""
+def split(model: nn.Module, anatomy: Anatomy, own_layers: list[str], planned: set[str], mesh: DeviceMesh) -> None:
+    """`own_layers` are the paths of those that this rank runs. The linear layers in `planned` run under a plan."""
     inside = tuple(path + "." for path in own_layers)
     for path, style in anatomy.tensor_styles.items():
         if path.startswith(inside) and style == "colwise":
-            _split_columns(model.get_submodule(path), mesh)
+            # Torch's ColwiseParallel would all-reduce the input's gradient, once for each layer that reads the input.
+            split_columns(model.get_submodule(path), mesh, sums_gradient=False)
+        elif path in planned and style == "rowwise":
+            split_rows(model.get_submodule(path), mesh, _BY_TOKENS)
         elif path.startswith(inside) and style == "rowwise":
             rowwise = RowwiseParallel(output_layouts=_BY_TOKENS)
             parallelize_module(model.get_submodule(path), mesh, rowwise, src_data_rank=None)

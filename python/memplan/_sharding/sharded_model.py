@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,8 @@ from torch import nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleInterleaved1F1B
 
 from memplan._base.errors import BadInput
+from memplan._executor.activations import Activations
+from memplan._executor.link import Link
 from memplan._executor.structure import signature_of
 from memplan._formats.layouts import Anatomy, LayoutData
 from memplan._sharding import checkpoints, gradients
@@ -25,6 +28,7 @@ from memplan._sharding.expert_parallel import Traffic, real_traffic
 from memplan._sharding.losses import Loss, chunk_loss, token_loss
 from memplan._sharding.meshes import Meshes
 from memplan._sharding.stage import Runner, Stage, numbered, stages_of
+from memplan._sharding.taping import LayerTapes
 from memplan._torch.allocators import set_allocator
 from memplan._torch.internals import convert_tensors
 
@@ -53,6 +57,7 @@ class ShardedModel:
         loss: Loss,
         device_type: str,
         traffic: Traffic = real_traffic,
+        make_link: Callable[[torch.device], Link] = Link,
     ) -> None:
         gpus = layout.gpus
         world = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 0))
@@ -76,6 +81,8 @@ class ShardedModel:
         self._runner = Runner(model, loss, layout.mixed_precision)
         self._share = Distribution(layout, anatomy, model, self._meshes)
         self._stages = self._distribute(traffic)
+        if self._share.sections:
+            self._follow_plans(make_link(self.device))
         self._loss_scale = gradients.LossScale(self.device) if layout.mixed_precision == "float16" else None
         self._schedule: Any = None
 
@@ -102,6 +109,18 @@ class ShardedModel:
                 for name, buffer in module.named_buffers(recurse=False):
                     setattr(module, name, buffer.to(self.device))
         return stages
+
+    def _follow_plans(self, link: Link) -> None:
+        activations = Activations(self._share.sections)
+        tapes = LayerTapes(self.model, self._share.layers, functools.partial(activations.tape, link))
+
+        @contextlib.contextmanager
+        def planned() -> Iterator[None]:
+            with tapes.recording() as tape:
+                yield
+            activations.warn_if_unmatched(tape)
+
+        self._runner.around_pass = planned
 
     def _convert(self, remake: Callable[[torch.Tensor, torch.device], torch.Tensor]) -> None:
         home = torch.device("cpu") if self._layout.offload_state else self.device

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -27,6 +28,7 @@ class Runner:
     def __init__(self, model: nn.Module, loss: Loss, mixed_precision: str | None) -> None:
         self.model, self._loss = model, loss
         self.scale: torch.Tensor | float = 1  # of the loss
+        self.around_pass: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
         self._autocast = getattr(torch, mixed_precision) if mixed_precision else None
         self._received: Any = None
         self._span = range(0)
@@ -85,13 +87,14 @@ class Runner:
         self._span, self._received = span, received
         # Autocast's cache is off, because it would keep a copy of each weight after FSDP has freed the original.
         autocast = torch.autocast(received.device.type, self._autocast, bool(self._autocast), cache_enabled=False)
-        try:
-            with autocast:
-                return (self._loss(self.model, *batch).float() * self.scale).reshape(1)
-        except _EndOfStage as end:
-            return end.args[0].contiguous()
-        finally:
-            self._received = None
+        with self.around_pass():
+            try:
+                with autocast:
+                    return (self._loss(self.model, *batch).float() * self.scale).reshape(1)
+            except _EndOfStage as end:
+                return end.args[0].contiguous()
+            finally:
+                self._received = None
 
 
 class Stage(nn.Module):

@@ -16,6 +16,7 @@ from memplan._formats.layouts import LayoutData
 from memplan._native import _tracer
 from memplan._sharding.sharded_model import ShardedModel
 from memplan._sharding.tensor_parallel import local
+from memplan._worker.device.traced_link import TracedLink
 from memplan._worker.programs.config_training import build_optimizer, compile_layers
 from memplan._worker.programs.unsplit import load
 from memplan._worker.session import Session
@@ -95,7 +96,7 @@ def run(session: Session, program: LayoutProgram) -> None:
     micro_batches = _micro_batches_to_trace(layout, session.job.rank.number * layout.pp // layout.gpus)
     shortened = replace(layout, micro_batches=micro_batches, accumulation=min(layout.accumulation, 2))
     traffic = functools.partial(busiest_traffic, layout.imbalance)
-    sharded = ShardedModel(shortened, program.anatomy, trainable.model, trainable.loss, "cuda", traffic)
+    sharded = ShardedModel(shortened, program.anatomy, trainable.model, trainable.loss, "cuda", traffic, TracedLink)
     # A real rank never holds the whole model, so the trace starts again with copies of this rank's shards.
     session.restart()
     _copy_shards(sharded)

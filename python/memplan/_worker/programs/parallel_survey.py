@@ -1,18 +1,25 @@
-"""Trains the unsplit model on a small batch and on twice that, under each measure that a layout may use."""
+"""Trains the unsplit model on a small batch and on twice that. Also notes the graph of each of its layers."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
+import msgspec
 import torch
+from msgspec.structs import replace
 
 from memplan._executor.projection import Use
 from memplan._formats.job import ParallelSurveyProgram
 from memplan._formats.layouts import ParallelSurvey, StepPair
+from memplan._formats.survey import SectionRun
 from memplan._native import _tracer
 from memplan._sharding.losses import chunk_loss, token_loss
-from memplan._sharding.recomputation import OverwriteWatch, lighten
+from memplan._sharding.recomputation import OverwriteWatch
 from memplan._sharding.stage import Runner, Stage, numbered
+from memplan._sharding.taping import LayerTapes
+from memplan._torch.internals import handles_of
+from memplan._worker.device.kernels import written_unseen
 
 # The warm worker then has torch.distributed's parts loaded for the ranks that are traced next.
 from memplan._worker.programs import layout_rank  # noqa: F401
@@ -26,10 +33,30 @@ from memplan._worker.session import Session
 _FEWEST_TOKENS = 4096
 
 
+def _layer_runs(
+    runner: Runner, layers: list[str], loss_of: Callable[[int], torch.Tensor], rows: int
+) -> tuple[list[SectionRun], list[SectionRun]]:
+    """In a forward pass of so many rows, and in one of twice as many."""
+    runs = _tracer.SectionRuns()
+    tapes = LayerTapes(runner.model, layers, lambda buffers: runs.tape("cuda:0", handles_of(buffers)))
+    runner.around_pass = tapes.recording
+    passes: list[list[SectionRun]] = []
+    ends = []
+    for count in (rows, 2 * rows):
+        loss = loss_of(count)
+        ends.append(_tracer.position())
+        del loss
+    found = [each for each in msgspec.convert(runs.finished(), list[SectionRun]) if each.name]
+    for start, end in zip((0, ends[0]), ends, strict=True):
+        passes.append([replace(each, backward_begin=end) for each in found if start <= each.begin < end])
+    return passes[0], passes[1]
+
+
 def run(session: Session, program: ParallelSurveyProgram) -> None:
     trainable = load(session, program.model)
     model = trainable.model
-    stage = Stage(Runner(model, trainable.loss, program.mixed_precision), model)
+    runner = Runner(model, trainable.loss, program.mixed_precision)
+    stage = Stage(runner, model)
     session.training.adopt(stage)
 
     def loss_of(rows: int) -> torch.Tensor:
@@ -59,16 +86,13 @@ def run(session: Session, program: ParallelSurveyProgram) -> None:
         # The trace has one more step than the optimizer has taken.
         return StepPair(session.training.steps, session.training.steps + 1)
 
-    plain, chunked, light = train(), None, None
+    plain, chunked = train(), None
     if anatomy.head:
         uses: set[Use] = set()
         chunk_loss(model, anatomy.head, on_use=uses.add)
         steps = train()
         chunked = steps if uses == {Use.CHUNKED} else None
-    if not overwrites.saw_one:
-        for path in anatomy.layers:
-            lighten(model.get_submodule(path))
-        light = train()
+    runs = _layer_runs(runner, anatomy.layers, loss_of, fewest)
     state = [value for each in optimizer.state.values() for value in each.values() if torch.is_tensor(value)]
     session.parallel_survey = ParallelSurvey(
         anatomy=anatomy,
@@ -77,6 +101,8 @@ def run(session: Session, program: ParallelSurveyProgram) -> None:
         rows=fewest,
         plain=plain,
         chunked=chunked,
-        light=light,
+        runs=runs,
+        can_lighten=not overwrites.saw_one,
+        hides_writes=bool(written_unseen),
         torchtitan_model=matching_model(model) if program.is_for_torchtitan else None,
     )

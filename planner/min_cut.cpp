@@ -1,4 +1,4 @@
-#include "planner/single_gpu/min_cut.h"
+#include "planner/min_cut.h"
 
 #include <algorithm>
 
