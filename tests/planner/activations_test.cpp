@@ -72,10 +72,10 @@ TEST(Activations, AnOffloadWaitsForWhatTheNextSectionCannotHide) {
   EXPECT_DOUBLE_EQ(first.cost.load.on(Period::kForward, Lane::kToHost), kSent / 10e9);
   EXPECT_DOUBLE_EQ(first.cost.load.on(Period::kBackward, Lane::kToDevice), kSent / 20e9);
   // The next layer runs for 2.05 ms, and its backward pass hides the whole way back.
-  EXPECT_NEAR(first.stall_seconds, kSent / 7e9 - 2.05e-3 + 3 * 20e-6, 1e-12);
+  EXPECT_NEAR(first.stall_seconds, kSent / 8.5e9 - 2.05e-3 + 3 * 20e-6, 1e-12);
   // Nothing follows the last layer.
   EXPECT_NEAR(option_with(sections.back(), {}, everything).stall_seconds,
-              kSent / 7e9 + kSent / 20e9 + 3 * 20e-6, 1e-12);
+              kSent / 8.5e9 + kSent / 20e9 + 3 * 20e-6, 1e-12);
 }
 
 TEST(Activations, MicroBatchesShareTheirMemoryOnTheHost) {

@@ -14,11 +14,16 @@ Workload random_workload(std::mt19937_64& random, std::size_t layers) {
   };
   const auto part = [&] {
     const double weights = draw(1e9);
-    return Part{weights,    weights, draw(2e9), 2e8, 2e8 + weights, draw(4e-3),
-                draw(8e-3), 0,       0,         2e8, 5e-5};
+    return Part{weights, weights, draw(2e9), 2e8, 2e8 + weights, draw(4e-3), draw(8e-3)};
   };
   Variant variant{.hidden = 3e7, .embedding = {1e9, 1e9}, .layers = {}, .head = part()};
   std::generate_n(std::back_inserter(variant.layers), layers, part);
+  variant.options.clear();
+  for (Part& layer : variant.layers) {
+    layer.kind = variant.options.size();
+    const Relief whole{.saving = layer.saved - variant.hidden, .seconds = layer.forward_seconds};
+    variant.options.push_back({{{.saving = 2e8, .seconds = 5e-5}}, {whole, true, true}});
+  }
   return {{variant}, {2, 1, 1e-11, 1e-9}, {8, 3e11, 5e10, 5e10}, 64};
 }
 
@@ -31,10 +36,9 @@ TEST(Layouts, StagesCoverTheLayersAndMoreMemoryIsNeverSlower) {
     for (const double limit : {5e9, 1e10, 2e10, 4e10, 8e10, 1e12}) {
       const Layout layout = best_layout(workload, degrees, limit).value();
       std::int64_t next = 0;
-      for (const StageChoice& stage : layout.stages) {
+      for (auto options = layout.options.begin(); const StageChoice& stage : layout.stages) {
         EXPECT_EQ(std::exchange(next, stage.end), stage.first);
-        EXPECT_TRUE(stage.offloaded <= stage.recomputed &&
-                    stage.recomputed + stage.lightened <= stage.end - stage.first);
+        EXPECT_EQ(std::ssize(*options++), stage.end - stage.first);
       }
       EXPECT_EQ(next, std::ssize(workload.variants[0].layers));
       EXPECT_EQ(
@@ -105,7 +109,10 @@ TEST(Layouts, ChunksCoverTheLayersAndShortenTheIdleTime) {
       EXPECT_EQ(by_stage[stage], layout.stages[stage].end - layout.stages[stage].first);
     EXPECT_EQ(layout.stages.back().end, std::ssize(layers));
     EXPECT_LT(layout.seconds, plain) << seed;
-    EXPECT_EQ(stage_peaks(workload, {.pp = 4}, layout.schedule, layout.stages)[0],
+    std::vector<std::vector<Relief>> no_measures(4);
+    for (std::size_t stage = 0; stage < 4; ++stage)
+      no_measures[stage].resize(static_cast<std::size_t>(by_stage[stage]));
+    EXPECT_EQ(stage_peaks(workload, {.pp = 4}, layout.schedule, no_measures)[0],
               layout.stages[0].peak);
   }
 }

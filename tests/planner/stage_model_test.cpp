@@ -23,15 +23,21 @@ Variant four_layers() {
                    .forward_seconds = 1e-3,
                    .backward_seconds = 2e-3,
                    .forward_reductions = 2,
-                   .backward_reductions = 2,
-                   .light_saving = 150e6,
-                   .light_seconds = 1e-4};
+                   .backward_reductions = 2};
   return {.hidden = 10e6,
           .reduced = 10e6,
           .embedding = {},
           .layers = std::vector(4, layer),
-          .head = {}};
+          .head = {},
+          .options = {{{{.saving = 150e6, .seconds = 1e-4}},
+                       {{.saving = 390e6, .seconds = 1e-3}, true, true},
+                       {{.saving = 400e6, .host = 10e6, .seconds = 1.4e-3}, true, true}}}};
 }
+
+// The levels at which all four layers take each of those options.
+constexpr std::int64_t kLightened = 4;
+constexpr std::int64_t kRecomputed = 8;
+constexpr std::int64_t kOffloaded = 12;
 
 StageChoice priced(Degrees degrees, StageChoice choice, Schedule schedule = {},
                    std::int64_t stage = 0, const Variant& variant = four_layers()) {
@@ -68,20 +74,32 @@ TEST(StageModel, OneGpuPeaksAtTheStartOfTheBackwardPass) {
 }
 
 TEST(StageModel, EachMeasureTradesTimeForMemory) {
-  const StageChoice lightened = priced({}, {.end = 4, .lightened = 4});
+  const StageChoice lightened = priced({}, {.end = 4, .level = kLightened});
   // One layer at a time is whole again.
   EXPECT_DOUBLE_EQ(lightened.peak, reserved_for(1200, 3 * 250 + 400 + 20 + 150));
   EXPECT_DOUBLE_EQ(lightened.seconds, 12.4e-3);
 
-  const StageChoice recomputed = priced({}, {.end = 4, .recomputed = 4});
+  const StageChoice recomputed = priced({}, {.end = 4, .level = kRecomputed});
   // The peak moves to the end of the backward pass, where all the gradients exist.
   EXPECT_DOUBLE_EQ(recomputed.peak, reserved_for(1200, 300 + 400 + 10 + 150));
   EXPECT_DOUBLE_EQ(recomputed.seconds, 16e-3);
 
-  const StageChoice offloaded = priced({}, {.end = 4, .recomputed = 2, .offloaded = 2});
-  EXPECT_DOUBLE_EQ(offloaded.peak, reserved_for(1200, 800 + 20 + 150));
+  const StageChoice offloaded = priced({}, {.end = 4, .level = kRecomputed + 2});
   EXPECT_DOUBLE_EQ(offloaded.host, 20e6);
-  EXPECT_DOUBLE_EQ(offloaded.seconds, 14e-3 + 2 * 20e6 / 5e10);
+  EXPECT_DOUBLE_EQ(offloaded.seconds, 16.8e-3);
+}
+
+TEST(StageModel, WhatTheLastLayerOffloadsStaysForTheLossAndIsNotHidden) {
+  Variant variant = four_layers();
+  variant.head.saved = 2000e6;
+  variant.options = {{{{.saving = 300e6, .host = 300e6, .in_transit = 300e6}}}};
+  const auto at = [&](Degrees degrees, std::int64_t level) {
+    return priced(degrees, {.end = 4, .level = level}, {}, 0, variant);
+  };
+  EXPECT_NEAR(at({}, 0).peak - at({}, 3).peak, 900e6 * 1.04, 1);
+  EXPECT_NEAR(at({}, 4).peak, at({}, 3).peak, 1);
+  // With no head on the stage, nothing runs while the last layer's copies do.
+  EXPECT_NEAR(at({.pp = 2}, 4).seconds - at({.pp = 2}, 3).seconds, 2 * 300e6 / 5e10, 1e-12);
 }
 
 TEST(StageModel, AnEarlierStageHoldsMoreMicroBatches) {
@@ -119,7 +137,7 @@ TEST(StageModel, EachLowerStageOfZeroTradesMemoryForTime) {
 
 TEST(StageModel, InterleavingHoldsMoreInFlight) {
   const auto host_bytes = [](std::int64_t interleave) {
-    return priced({.pp = 4}, {.end = 4, .recomputed = 4, .offloaded = 4},
+    return priced({.pp = 4}, {.end = 4, .level = kOffloaded},
                   {.micro_batches = 16, .interleave = interleave})
         .host;
   };
@@ -173,24 +191,16 @@ TEST(StageModel, OnlyLoneRanksAndPlainPipelinesDoWithoutFsdp) {
   EXPECT_TRUE(uses_fsdp({}, true));
 }
 
-// The search for a layout bisects on the number of measures, which relies on this.
+// The search for a layout bisects on the level, which relies on this.
 TEST(StageModel, AfterTheFirstMeasureEachFurtherOneNeverRaisesThePeak) {
   for (std::uint64_t seed = 0; seed < 100; ++seed) {
     std::mt19937_64 random(seed);
     const Degrees degrees{1 << random() % 2, 1 << random() % 3, 1 << random() % 2,
                           1 << random() % 3};
     const Schedule schedule{degrees.pp, 1 << random() % 2, random() % 2 == 0};
-    StageChoice choice{.end = 4, .lightened = 1};
+    StageChoice choice{.end = 4, .level = 1};
     double peak = priced(degrees, choice, schedule).peak;
-    while (choice.offloaded < 4) {
-      if (choice.recomputed + choice.lightened < 4) {
-        ++choice.lightened;
-      } else if (choice.lightened > 0) {
-        --choice.lightened;
-        ++choice.recomputed;
-      } else {
-        ++choice.offloaded;
-      }
+    while (++choice.level <= kOffloaded) {
       const double before = std::exchange(peak, priced(degrees, choice, schedule).peak);
       EXPECT_LE(peak, before) << seed;
     }

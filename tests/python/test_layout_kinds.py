@@ -162,6 +162,25 @@ def test_one_long_row_is_shared_by_context_parallelism():
 
 
 @pytest.mark.libraries
+@pytest.mark.parametrize(
+    "choices",
+    [{"shard": 4}, {"tp": 4, "sp": False}, {"tp": 4, "sp": True}, {"shard": 4, "cp": 4}, {"shard": 4, "ep": 4}],
+)
+def test_what_a_stage_plans_saves_what_was_modelled(choices):
+    experts = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 1024} if "ep" in choices else {}
+    model = meta_model("qwen3_moe" if experts else "llama", num_hidden_layers=8, **experts)
+    rows = 4 // choices.get("tp", choices.get("cp", 1))
+    asked = {"gpus": 4, "batch": rows, "seq": "32k", "gpu": "h100", "shard": 1, "tp": 1, "pp": 1, "cp": 1} | choices
+    (roomy,) = memplan.parallel(model, **asked)
+    budget = int(0.65 * roomy.peak_reserved)
+    (tight,) = memplan.parallel(model, budget=budget, **asked)
+    assert tight.confirmed
+    assert tight.stages[0]["plans"]
+    assert not tight.stages[0]["recomputed"]
+    assert 0.85 * budget < tight.peak_reserved <= budget
+
+
+@pytest.mark.libraries
 def test_a_layout_stops_fitting_at_the_imbalance_that_it_states():
     model = meta_model("qwen3_moe", num_experts=16, num_experts_per_tok=4, moe_intermediate_size=1024)
     asked = {"gpus": 8, "batch": 8, "seq": "16k", "gpu": "h100", "shard": 8, "ep": 8, "budget": "6GiB"}
@@ -170,7 +189,7 @@ def test_a_layout_stops_fitting_at_the_imbalance_that_it_states():
     (below,) = memplan.parallel(model, imbalance=layout.largest_imbalance * 0.9, **asked)
     (above,) = memplan.parallel(model, imbalance=layout.largest_imbalance * 1.15, **asked)
     assert layout.peak_reserved < below.peak_reserved
-    measures = [(each.zero, each.output, each.stages[0]["lightened"]) for each in (layout, below, above)]
+    measures = [(each.zero, each.output, each.stages[0]["plans"]) for each in (layout, below, above)]
     assert measures[0] == measures[1] != measures[2]
 
 
@@ -257,3 +276,10 @@ def test_each_kernel_of_the_ring_gives_attention_s_gradients(torch_device, backe
 def test_a_layout_that_was_edited_wrongly_is_refused(change, fault, plain_fields):
     with pytest.raises(memplan.BadInput, match=fault):
         memplan.Layouts(plain_fields | {"layouts": [plain_fields["layouts"][0] | change]})
+
+
+def test_a_plan_for_a_layer_that_its_stage_lacks_is_refused(plain_fields):
+    layout = plain_fields["layouts"][0]
+    stages = [each | {"plans": [{"layers": [4], "recompute": [], "offload": []}]} for each in layout["stages"]]
+    with pytest.raises(memplan.BadInput, match="names a layer that the stage does not have"):
+        memplan.Layouts(plain_fields | {"layouts": [layout | {"stages": stages}]})

@@ -111,16 +111,19 @@ def test_a_lightened_layer_draws_the_same_dropout(torch_device):
         assert all(map(torch.equal, *gradients[-2:]))
 
 
-def test_cheap_ops_are_recomputed_first_where_a_layer_allows_it():
-    for in_place in (False, True):
-        blocks = (
-            nn.Sequential(nn.Linear(1024, 4096), nn.ReLU(in_place), nn.GELU(), nn.GELU(), nn.Linear(4096, 1024))
-            for _ in range(8)
-        )
-        asked = {"example": [torch.ones(1, 16384, 1024)], "loss": lambda model, x: model(x).sum(), "gpu": "h100"}
-        with torch.device("meta"):
-            stage = memplan.parallel(nn.Sequential(*blocks), gpus=1, batch=1, budget="7GiB", **asked)[0].stages[0]
-        assert (stage["recomputed"] > 0, stage["lightened"] > 0) == (in_place, not in_place)
+@pytest.mark.parametrize("in_place", [False, True])
+def test_cheap_ops_are_recomputed_first(in_place):
+    blocks = (
+        nn.Sequential(nn.Linear(1024, 4096), nn.ReLU(in_place), nn.GELU(), nn.GELU(), nn.Linear(4096, 1024))
+        for _ in range(8)
+    )
+    asked = {"example": [torch.ones(1, 16384, 1024)], "loss": lambda model, x: model(x).sum(), "gpu": "h100"}
+    with torch.device("meta"):
+        (layout,) = memplan.parallel(nn.Sequential(*blocks), gpus=1, batch=1, budget="7GiB", **asked)
+    assert layout.confirmed
+    (stage,) = layout.stages
+    assert stage["recomputed"] == 0
+    assert {key.split("#")[0] for plan in stage["plans"] for key in plan["recompute"]} == {"gelu"}
 
 
 class BareTie(Skipping):

@@ -120,6 +120,7 @@ def test_nothing_outlives_a_forward_pass_that_fails_or_has_no_backward(torch_dev
         module.register_forward_hook(lambda *call: storages.append(StorageWeakRef(call[2].untyped_storage())))
     model.blocks[2].drop.register_forward_hook(lambda *_: 1 / 0 if failing else None)
     gc.collect()
+    of_other_tests = [each for each in gc.get_objects() if type(each) is _Trip]
     gc.disable()
     try:
         for step in range(100):
@@ -135,6 +136,6 @@ def test_nothing_outlives_a_forward_pass_that_fails_or_has_no_backward(torch_dev
                 level = torch.cuda.memory_allocated() if step == 10 else level  # noqa: F821
                 assert torch.cuda.memory_allocated() == level
         assert all(storage.expired() for storage in storages)
-        assert not any(type(each) is _Trip for each in gc.get_objects())
+        assert sum(type(each) is _Trip for each in gc.get_objects()) == len(of_other_tests)
     finally:
         gc.enable()

@@ -197,7 +197,8 @@ def zeroes_first_and_converts_at_the_end(run):
 def penalizes_its_gradients(run):
     for _ in range(2):
         loss = run.loss()
-        with warnings.catch_warnings(action="ignore"):
+        # Each thread numbers its own nodes, and the numbers set the order in which the second pass adds.
+        with warnings.catch_warnings(action="ignore"), torch.autograd.set_multithreading_enabled(False):
             loss.backward(create_graph=True)
         penalty = run.weight.grad.square().sum()
         run.model.zero_grad()

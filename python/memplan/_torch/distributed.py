@@ -60,6 +60,11 @@ def _forward_kernel(backend: int, scale: float | None, *inputs: Tensor, is_causa
     return results[0], results[1].flatten(_SEQUENCE)[..., : inputs[0].shape[_SEQUENCE]]
 
 
+def _in_order_of(query: Tensor, tensor: Tensor) -> Tensor:
+    """Torch caches cuDNN's graphs by the query's strides, and takes the result to lie in memory as the query does."""
+    return tensor if tensor.dim_order() == query.dim_order() else torch.empty_like(query).copy_(tensor)
+
+
 def _backward_kernel(backend: int, scale: float | None, *, is_causal: bool, **named: Tensor) -> Any:
     given = _Operands(**named)
     lengths = given.query.shape[_SEQUENCE], given.key.shape[_SEQUENCE]
@@ -68,6 +73,9 @@ def _backward_kernel(backend: int, scale: float | None, *, is_causal: bool, **na
     # With no dropout, the kernels never read the generator's state.
     seeds = [given.query.new_empty((), dtype=torch.int64)] * 2
     if backend == SDPBackend.CUDNN_ATTENTION.value:
+        given = given._replace(
+            out=_in_order_of(given.query, given.out), grad_out=_in_order_of(given.query, given.grad_out)
+        )
         return _aten._scaled_dot_product_cudnn_attention_backward(
             *given[:5], given.logsumexp.unsqueeze(-1), *seeds, None, None, None, *lengths, 0.0, is_causal, scale=scale
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable
 
@@ -40,16 +41,17 @@ def _layer_runs(
     runs = _tracer.SectionRuns()
     tapes = LayerTapes(runner.model, layers, lambda buffers: runs.tape("cuda:0", handles_of(buffers)))
     runner.around_pass = tapes.recording
-    passes: list[list[SectionRun]] = []
-    ends = []
+    marks = [0]
     for count in (rows, 2 * rows):
         loss = loss_of(count)
-        ends.append(_tracer.position())
+        marks.append(_tracer.position())
         del loss
     found = [each for each in msgspec.convert(runs.finished(), list[SectionRun]) if each.name]
-    for start, end in zip((0, ends[0]), ends, strict=True):
-        passes.append([replace(each, backward_begin=end) for each in found if start <= each.begin < end])
-    return passes[0], passes[1]
+    single, double = (
+        [replace(each, backward_begin=end) for each in found if start <= each.begin < end]
+        for start, end in itertools.pairwise(marks)
+    )
+    return single, double
 
 
 def run(session: Session, program: ParallelSurveyProgram) -> None:
