@@ -43,7 +43,8 @@ RungPicks pick(const std::vector<Ladder::Kind>& kinds, const std::vector<double>
 StageRelief stage_relief(std::span<const Relief> layers) {
   const std::size_t count = layers.size();
   return {std::accumulate(layers.begin(), layers.end(), Relief()),
-          count > 0 ? layers[count - 1] : Relief(), count > 1 ? layers[count - 2] : Relief()};
+          count > 0 ? layers[count - 1] : Relief(), count > 1 ? layers[count - 2] : Relief(),
+          count > 0 ? layers[0] : Relief()};
 }
 
 Ladder::Ladder(const std::vector<Kind>& kinds, std::vector<std::size_t> layers)
@@ -80,7 +81,7 @@ StageRelief Ladder::relief_at(std::int64_t first, std::int64_t end, std::int64_t
   };
   const std::int64_t climbed = first + level % count;
   return {of_layers(first, climbed) + of_layers(climbed, end), of_layers(end - 1, end),
-          of_layers(end - 2, end - 1)};
+          of_layers(end - 2, end - 1), of_layers(first, first + 1)};
 }
 
 std::vector<std::optional<std::size_t>> Ladder::options_at(std::int64_t first, std::int64_t end,

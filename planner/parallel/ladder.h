@@ -15,6 +15,7 @@ struct StageRelief {
   Relief all;
   Relief last;         // of its last layer
   Relief before_last;  // and of the one before that
+  Relief first;
 };
 
 StageRelief stage_relief(std::span<const Relief> layers);

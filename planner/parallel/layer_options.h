@@ -14,14 +14,15 @@ struct Relief {
   double host = 0;        // of those, the ones that wait on the host
   double in_transit = 0;  // and of those, the ones that are copied while the next layer runs
   double seconds = 0;
+  double deferred = 0;  // of the saving, what is not back yet when the layer holds the most
 
   friend Relief operator+(const Relief& a, const Relief& b) {
     return {a.saving + b.saving, a.host + b.host, a.in_transit + b.in_transit,
-            a.seconds + b.seconds};
+            a.seconds + b.seconds, a.deferred + b.deferred};
   }
   friend Relief operator-(const Relief& a, const Relief& b) {
     return {a.saving - b.saving, a.host - b.host, a.in_transit - b.in_transit,
-            a.seconds - b.seconds};
+            a.seconds - b.seconds, a.deferred - b.deferred};
   }
 };
 
@@ -37,14 +38,19 @@ struct LayerOption {
 std::span<const double> prices_of_memory();
 
 // One layer as a rank runs it.
-struct LayerGraph {
-  SectionRun run;
-  RunPrices prices;
-  PassSeconds idle;  // how long the host waits for the GPU, and so has for the executor
+class LayerGraph {
+ public:
+  // `idle` is how long the host waits for the GPU, and so has for the executor.
+  LayerGraph(SectionRun run, RunPrices prices, PassSeconds idle);
 
   [[nodiscard]] Relief relief_of(const SectionChoice& choice, const GpuProfile& gpu) const;
   // Those of the section's choices that are the best at some price of memory.
   [[nodiscard]] std::vector<SectionChoice> best_choices(const GpuProfile& gpu) const;
+
+ private:
+  SectionRun run_;
+  RunPrices prices_;
+  PassSeconds idle_;
 };
 
 }  // namespace memplan::planner

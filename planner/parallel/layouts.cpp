@@ -164,7 +164,7 @@ class Arrangement {
         chunks_(interleave > 1 ? even_chunks(workload.variants[variant], degrees.pp * interleave)
                                : std::vector<std::int64_t>()),
         model_(workload.variants[variant], by_stage(workload.variants[variant].layers, degrees.pp),
-               workload.optimizer, workload.cluster, degrees),
+               workload.optimizer, workload.cluster, degrees, chunks_),
         cutter_(model_, workload.variants[variant], degrees.pp, workload.is_portable, ends_) {}
   Arrangement(const Arrangement&) = delete;
   Arrangement& operator=(const Arrangement&) = delete;

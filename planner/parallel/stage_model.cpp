@@ -77,11 +77,13 @@ struct StageModel::Activations {
 };
 
 StageModel::StageModel(const Variant& variant, const std::vector<Part>& layers,
-                       const OptimizerCost& optimizer, const Cluster& cluster, Degrees degrees)
+                       const OptimizerCost& optimizer, const Cluster& cluster, Degrees degrees,
+                       std::vector<std::int64_t> chunks)
     : variant_(variant),
       optimizer_(optimizer),
       cluster_(cluster),
       degrees_(degrees),
+      chunks_(std::move(chunks)),
       ladder_(make_ladder(layers)),
       before_(1) {
   for (const Part& whole : layers) {
@@ -125,20 +127,58 @@ double StageModel::in_flight(std::int64_t stage) const {
   return real(std::min(schedule_.micro_batches * chunks, warm_up + 1)) / real(chunks);
 }
 
+// The same, for chunks that differ in their layers. Each round of forward passes goes through a
+// stage's chunks in order and each round of backward passes in reverse, so more passes of the first
+// chunks are in flight.
+double StageModel::most_in_flight(std::int64_t stage) const {
+  const std::int64_t chunks = schedule_.interleave;
+  if (chunks_.empty()) return in_flight(stage);
+  const std::int64_t round = degrees_.pp;
+  const auto layers_in = [&](std::int64_t passes, bool is_backward) {
+    std::int64_t layers = 0;
+    for (std::int64_t turn = 0; turn < chunks; ++turn) {
+      const std::int64_t chunk = is_backward ? chunks - 1 - turn : turn;
+      const std::int64_t in_last_round = passes % (round * chunks) - turn * round;
+      layers +=
+          chunks_.at(static_cast<std::size_t>(chunk * round + stage)) *
+          (passes / (round * chunks) * round + std::clamp<std::int64_t>(in_last_round, 0, round));
+    }
+    return layers;
+  };
+  const std::int64_t ahead = std::llround(in_flight(stage) * real(chunks));
+  const std::int64_t steady = std::min(round * chunks, schedule_.micro_batches * chunks - ahead);
+  std::int64_t most = 0;
+  for (std::int64_t done = 0; done <= steady; ++done)
+    most = std::max(most, layers_in(ahead + done, false) - layers_in(done, true));
+  return real(most * round) / real(layers_in(round * chunks, false));
+}
+
+void StageModel::set_schedule(Schedule schedule) {
+  const bool is_alike = !most_in_flight_.empty() &&
+                        schedule.micro_batches == schedule_.micro_batches &&
+                        schedule.interleave == schedule_.interleave;
+  schedule_ = schedule;
+  if (is_alike) return;
+  most_in_flight_.clear();
+  for (std::int64_t stage = 0; stage < degrees_.pp; ++stage)
+    most_in_flight_.push_back(most_in_flight(stage));
+}
+
 StageModel::Activations StageModel::activations(std::int64_t stage, const Holding& held) const {
   const double hidden = variant_.hidden;
   const StageRelief& relief = held.relief;
   const double kept = held.all.saved - held.head.saved - relief.all.saving + hidden;
-  const double all = in_flight(stage) * kept;
+  const double all = most_in_flight_.at(static_cast<std::size_t>(stage)) * kept;
   const double others = all - kept / real(schedule_.interleave);
   // What a layer offloads is on the GPU again while the layer after it runs.
-  const double restored = relief.last.saving + relief.before_last.in_transit;
+  const double restored = relief.last.saving - relief.last.deferred + relief.before_last.in_transit;
+  const double one_layer = largest_.saved - std::min(relief.first.deferred, relief.last.deferred);
   const double in_layer = largest_.with_gradients + hidden;
   const double logit_holes = schedule_.interleave > 1 ? kInterleavedLogitHoles : kLogitHoles;
   return {.at_loss = all + relief.last.in_transit + held.head.saved + held.head.with_gradients +
                      logit_holes * held.head.temporary,
-          .in_last_layer = std::max(all + restored, others + largest_.saved) + in_layer,
-          .in_first_layer = others + largest_.saved + in_layer,
+          .in_last_layer = std::max(all + restored, others + one_layer) + in_layer,
+          .in_first_layer = others + one_layer + in_layer,
           .of_the_others = others,
           .of_a_chunk = all - others};
 }
@@ -350,7 +390,8 @@ StageChoice StageModel::price(std::int64_t stage, StageChoice choice,
   const double state =
       sharded(held.all.weights, held.all.expert_weights) +
       sharded(held.all.gradients, held.all.expert_gradients) * (1 + optimizer_.state);
-  choice.host = (schedule_.offloads_state ? state : 0) + relief.all.host * in_flight(stage);
+  choice.host = (schedule_.offloads_state ? state : 0) +
+                relief.all.host * most_in_flight_.at(static_cast<std::size_t>(stage));
   time(stage, choice, held);
   return choice;
 }

@@ -82,12 +82,14 @@ bool uses_fsdp(Degrees degrees, bool offloads_state);
 
 class StageModel {
  public:
-  // `layers` are the variant's, in an order in which each stage's are neighbours. The other
-  // arguments must outlive the model.
+  // `layers` are the variant's, in an order in which each stage's are neighbours. `chunks`
+  // is as in a Layout. The other arguments must outlive the model.
   StageModel(const Variant& variant, const std::vector<Part>& layers,
-             const OptimizerCost& optimizer, const Cluster& cluster, Degrees degrees);
+             const OptimizerCost& optimizer, const Cluster& cluster, Degrees degrees,
+             std::vector<std::int64_t> chunks = {});
 
-  void set_schedule(Schedule schedule) { schedule_ = schedule; }
+  // Call this before price().
+  void set_schedule(Schedule schedule);
   [[nodiscard]] const Ladder& ladder() const { return ladder_; }
   // Fills in the choice's memory and time from its first three fields.
   [[nodiscard]] StageChoice price(std::int64_t stage, const StageChoice& choice) const {
@@ -103,6 +105,7 @@ class StageModel {
 
   [[nodiscard]] Part sum(std::int64_t first, std::int64_t end) const;
   [[nodiscard]] double in_flight(std::int64_t stage) const;
+  [[nodiscard]] double most_in_flight(std::int64_t stage) const;
   [[nodiscard]] Activations activations(std::int64_t stage, const Holding& held) const;
   [[nodiscard]] double passes_with_whole_gradients(std::int64_t stage, const Activations& live,
                                                    const Holding& held, double gradients) const;
@@ -119,7 +122,9 @@ class StageModel {
   const OptimizerCost& optimizer_;
   const Cluster& cluster_;
   Degrees degrees_;
+  std::vector<std::int64_t> chunks_;
   Schedule schedule_;
+  std::vector<double> most_in_flight_;  // of each stage
   Ladder ladder_;
   std::vector<Part> before_;  // the sum of the layers before each
   Part largest_;              // each field's maximum over the layers

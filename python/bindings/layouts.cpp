@@ -47,6 +47,7 @@ struct Fields<planner::Relief> {
     field("host", relief.host);
     field("in_transit", relief.in_transit);
     field("seconds", relief.seconds);
+    field("deferred", relief.deferred);
   }
 };
 
@@ -59,8 +60,15 @@ struct Fields<planner::LayerOption> {
   }
 };
 
+// The arguments of a LayerGraph.
+struct PricedGraph {
+  SectionRun run;
+  planner::RunPrices prices;
+  planner::PassSeconds idle;
+};
+
 template <>
-struct Fields<planner::LayerGraph> {
+struct Fields<PricedGraph> {
   static void visit(auto& graph, const auto& field) {
     field("run", graph.run);
     field("bytes", graph.prices.bytes);
@@ -187,7 +195,8 @@ py::list describe_prices(const Trace& trace, const py::object& runs) {
 
 py::list describe_choices(const py::object& layer, const py::object& profile,
                           std::optional<std::pair<Keys, Keys>> given) {
-  const auto graph = from_attributes<LayerGraph>(layer);
+  auto [run, prices, idle] = from_attributes<PricedGraph>(layer);
+  const LayerGraph graph(std::move(run), std::move(prices), idle);
   const auto gpu = from_attributes<GpuProfile>(profile);
   py::list found;
   for (const SectionChoice& choice :

@@ -10,12 +10,12 @@
 namespace memplan::planner {
 namespace {
 
-// The first layer of the job's last step, with a host that has time to spare.
-LayerGraph first_layer(const ToyJob& job, std::size_t layers) {
+// The first layer of the job's last step. By default, the host has time to spare.
+LayerGraph first_layer(const ToyJob& job, std::size_t layers, PassSeconds idle = {1, 1}) {
   const SectionRun& run = job.survey.runs[job.survey.runs.size() - layers];
-  LayerGraph graph{run, prices_of(run, Timeline(job.trace())), {1, 1}};
-  graph.prices.cover_seconds = 2.05e-3;
-  return graph;
+  RunPrices prices = prices_of(run, Timeline(job.trace()));
+  prices.cover_seconds = 2.05e-3;
+  return {run, prices, idle};
 }
 
 TEST(LayerOptions, AChoiceCostsWhatItDoesInAPlanForOneGpu) {
@@ -32,11 +32,23 @@ TEST(LayerOptions, AChoiceCostsWhatItDoesInAPlanForOneGpu) {
 
 TEST(LayerOptions, ABusyHostMakesAChoiceDearer) {
   const ToyJob job;
-  LayerGraph graph = first_layer(job, 4);
-  const double with_idle_host = graph.relief_of({{"gelu"}, {}}, job.gpu).seconds;
-  graph.idle = {};
+  const double with_idle_host = first_layer(job, 4).relief_of({{"gelu"}, {}}, job.gpu).seconds;
+  const LayerGraph graph = first_layer(job, 4, {});
   EXPECT_GT(graph.relief_of({{"gelu"}, {}}, job.gpu).seconds, with_idle_host);
   EXPECT_EQ(graph.relief_of({}, job.gpu).seconds, 0);
+}
+
+TEST(LayerOptions, ARecomputedValueComesBackOnlyWhenItIsAskedFor) {
+  // A chain of four ops, each of which saves its operand.
+  SectionRun run{.name = "chain", .ops = {}, .values = {{.key = "input", .saved = true}}};
+  for (int i = 0; const char* key : {"a", "b", "c", "d"}) {
+    run.ops.push_back({key, {i}, -1, true});
+    run.values.push_back({.key = key, .producer = i, .saved = i < 3});
+    ++i;
+  }
+  const LayerGraph graph(run, {std::vector<Bytes>(5, kMiB), std::vector(4, 1e-5)}, {1, 1});
+  EXPECT_EQ(graph.relief_of({{"a", "c"}, {}}, toy_gpu()).deferred, kMiB);
+  EXPECT_EQ(graph.relief_of({{"a", "b", "c"}, {}}, toy_gpu()).deferred, 0);
 }
 
 TEST(LayerOptions, EachOfTheBestChoicesSavesMoreAndTakesLonger) {

@@ -146,6 +146,18 @@ TEST(StageModel, InterleavingHoldsMoreInFlight) {
   EXPECT_DOUBLE_EQ(host_bytes(2), 5.5 * 40e6);
 }
 
+TEST(StageModel, MorePassesOfAStagesFirstChunkAreInFlight) {
+  const Variant variant = four_layers();
+  const OptimizerCost none;
+  const auto host_bytes = [&](std::vector<std::int64_t> chunks) {
+    StageModel model(variant, variant.layers, none, kEightGpuNodes, {.pp = 2}, std::move(chunks));
+    model.set_schedule({.micro_batches = 8, .interleave = 2});
+    return model.price(1, {.end = 4, .level = kOffloaded}).host;
+  };
+  EXPECT_DOUBLE_EQ(host_bytes({1, 2, 1, 2}), 3 * 2 * 10e6);
+  EXPECT_DOUBLE_EQ(host_bytes({1, 3, 1, 1}), (3 + 3 + 1) * 10e6);
+}
+
 TEST(StageModel, ExpertParallelismDividesTheExpertsAndExchangesTokens) {
   const auto under = [](std::int64_t ep) {
     return priced({.dp = 4, .pp = 2, .ep = ep}, {.end = 2}, {.micro_batches = 4}, 0,

@@ -55,6 +55,7 @@ class Relief(Struct, frozen=True, kw_only=True):
     host: float = 0
     in_transit: float = 0
     seconds: float = 0
+    deferred: float = 0
 
 
 class LayerOption(Struct, frozen=True, kw_only=True):
