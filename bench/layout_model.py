@@ -1,6 +1,6 @@
 """Holds the layout search's memory model against traces of the same layouts: python bench/layout_model.py
 
-The model's constants were chosen on seeds 0 to 29. Report on others.
+The model's constants were chosen on seeds 0 to 39. Report on others.
 """
 
 from __future__ import annotations
@@ -76,8 +76,8 @@ def compare(draw: random.Random, count: int) -> list[float]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seed", type=int, default=30)
-    parser.add_argument("--models", type=int, default=12)
+    parser.add_argument("--seed", type=int, default=40)
+    parser.add_argument("--models", type=int, default=24)
     options = parser.parse_args()
     source = random.Random(options.seed)
     found = [error for _ in range(options.models) for error in compare(source, 5)]

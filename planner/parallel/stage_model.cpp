@@ -130,9 +130,9 @@ double StageModel::in_flight(std::int64_t stage) const {
 // The same, for chunks that differ in their layers. Each round of forward passes goes through a
 // stage's chunks in order and each round of backward passes in reverse, so more passes of the first
 // chunks are in flight.
-double StageModel::most_in_flight(std::int64_t stage) const {
+StageModel::InFlight StageModel::most_in_flight(std::int64_t stage) const {
   const std::int64_t chunks = schedule_.interleave;
-  if (chunks_.empty()) return in_flight(stage);
+  if (chunks_.empty()) return {in_flight(stage), in_flight(stage)};
   const std::int64_t round = degrees_.pp;
   const auto layers_in = [&](std::int64_t passes, bool is_backward) {
     std::int64_t layers = 0;
@@ -147,10 +147,14 @@ double StageModel::most_in_flight(std::int64_t stage) const {
   };
   const std::int64_t ahead = std::llround(in_flight(stage) * real(chunks));
   const std::int64_t steady = std::min(round * chunks, schedule_.micro_batches * chunks - ahead);
-  std::int64_t most = 0;
-  for (std::int64_t done = 0; done <= steady; ++done)
-    most = std::max(most, layers_in(ahead + done, false) - layers_in(done, true));
-  return real(most * round) / real(layers_in(round * chunks, false));
+  const double stage_layers = real(layers_in(round * chunks, false)) / real(round);
+  InFlight most;
+  for (std::int64_t done = 0; done <= steady; ++done) {
+    const double now = real(layers_in(ahead + done, false) - layers_in(done, true)) / stage_layers;
+    most.ever = std::max(most.ever, now);
+    if (done % (round * chunks) < round) most.at_loss = std::max(most.at_loss, now);
+  }
+  return most;
 }
 
 void StageModel::set_schedule(Schedule schedule) {
@@ -168,15 +172,16 @@ StageModel::Activations StageModel::activations(std::int64_t stage, const Holdin
   const double hidden = variant_.hidden;
   const StageRelief& relief = held.relief;
   const double kept = held.all.saved - held.head.saved - relief.all.saving + hidden;
-  const double all = most_in_flight_.at(static_cast<std::size_t>(stage)) * kept;
+  const InFlight most = most_in_flight_.at(static_cast<std::size_t>(stage));
+  const double all = most.ever * kept;
   const double others = all - kept / real(schedule_.interleave);
   // What a layer offloads is on the GPU again while the layer after it runs.
   const double restored = relief.last.saving - relief.last.deferred + relief.before_last.in_transit;
   const double one_layer = largest_.saved - std::min(relief.first.deferred, relief.last.deferred);
   const double in_layer = largest_.with_gradients + hidden;
   const double logit_holes = schedule_.interleave > 1 ? kInterleavedLogitHoles : kLogitHoles;
-  return {.at_loss = all + relief.last.in_transit + held.head.saved + held.head.with_gradients +
-                     logit_holes * held.head.temporary,
+  return {.at_loss = most.at_loss * kept + relief.last.in_transit + held.head.saved +
+                     held.head.with_gradients + logit_holes * held.head.temporary,
           .in_last_layer = std::max(all + restored, others + one_layer) + in_layer,
           .in_first_layer = others + one_layer + in_layer,
           .of_the_others = others,
@@ -391,7 +396,7 @@ StageChoice StageModel::price(std::int64_t stage, StageChoice choice,
       sharded(held.all.weights, held.all.expert_weights) +
       sharded(held.all.gradients, held.all.expert_gradients) * (1 + optimizer_.state);
   choice.host = (schedule_.offloads_state ? state : 0) +
-                relief.all.host * most_in_flight_.at(static_cast<std::size_t>(stage));
+                relief.all.host * most_in_flight_.at(static_cast<std::size_t>(stage)).ever;
   time(stage, choice, held);
   return choice;
 }

@@ -102,10 +102,15 @@ class StageModel {
  private:
   struct Holding;
   struct Activations;
+  // In micro-batches' worth of all the stage's layers.
+  struct InFlight {
+    double ever = 0;
+    double at_loss = 0;  // when a backward pass of the stage's last chunk starts
+  };
 
   [[nodiscard]] Part sum(std::int64_t first, std::int64_t end) const;
   [[nodiscard]] double in_flight(std::int64_t stage) const;
-  [[nodiscard]] double most_in_flight(std::int64_t stage) const;
+  [[nodiscard]] InFlight most_in_flight(std::int64_t stage) const;
   [[nodiscard]] Activations activations(std::int64_t stage, const Holding& held) const;
   [[nodiscard]] double passes_with_whole_gradients(std::int64_t stage, const Activations& live,
                                                    const Holding& held, double gradients) const;
@@ -124,7 +129,7 @@ class StageModel {
   Degrees degrees_;
   std::vector<std::int64_t> chunks_;
   Schedule schedule_;
-  std::vector<double> most_in_flight_;  // of each stage
+  std::vector<InFlight> most_in_flight_;  // of each stage
   Ladder ladder_;
   std::vector<Part> before_;  // the sum of the layers before each
   Part largest_;              // each field's maximum over the layers
