@@ -122,6 +122,15 @@ def test_each_kind_of_layout_trains_as_one_process_does():
     assert sharded_training.launch(4, *arguments, SHARDED_CHECKPOINTS="1") == in_full_precision
 
 
+@pytest.mark.gpu
+@pytest.mark.libraries
+def test_planned_layers_train_on_a_gpu_as_plain_ones_do():
+    fields = search("tied", gpus=1).to_dict()
+    layouts = [composed(fields["layouts"][0], planned=True, zero=0, offload_state=each) for each in (False, True)]
+    Path("layouts.json").write_text(json.dumps(fields | {"layouts": layouts}))
+    assert sharded_training.launch(1, "tied", "layouts.json") == 2
+
+
 @pytest.mark.libraries
 @pytest.mark.parametrize(
     ("kind", "choices"),
