@@ -87,7 +87,6 @@ void bind_torch_arena(py::module_& module) {
         {"active_bytes", pair(stats.active)},
         {"reserved_bytes", pair(stats.reserved)}};
   });
-  module.def("arena_pages_stitched", [](int device) { return arena_on(device).pages_stitched(); });
   module.def("reset_arena_peaks", [](int device) { arena_on(device).reset_peaks(); });
   module.def("cap_arena", [](int device, Bytes cap) { arena_on(device).set_cap(cap); });
 }
