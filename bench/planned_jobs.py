@@ -42,7 +42,7 @@ UNFITTED = {
 STACKS = {
     "compiled_gpt": (4.0,), "compiled_llama": (7.0, 4.0), "compiled_blocks_checkpointed": (7.5,),
     "compiled_varying": (4.0,), "compiled_half_activations": (6.0,), "compiled_resnet": (1.2,),
-    "compiled_flex_attention": (1.4,), "torchao_float8": (5.5,), "qlora_llama_8b": (8.0,), "int8_lora": (2.4,),
+    "compiled_flex_attention": (1.55,), "torchao_float8": (5.5,), "qlora_llama_8b": (8.0,), "int8_lora": (2.4,),
     "adamw_8bit": (1.2,), "liger_llama": (3.8, 2.6), "muon_llama": (1.6,), "trl_sft_qlora": (2.0,), "trl_dpo": (2.0,),
     "trl_grpo": (1.8,), "diffusers_unet_lora": (3.4, 2.2), "llava_small": (3.6, 2.0),
 }  # fmt: skip

@@ -150,6 +150,42 @@ def test_a_script_that_compiles_is_planned_with_its_own_graphs(memplan_cli, writ
     assert not planned.assumes("torch.compile is ignored")
 
 
+WHOLE = """
+import transformers
+config = transformers.LlamaConfig(vocab_size=512, hidden_size=512, intermediate_size=1024, num_hidden_layers=2, num_attention_heads=4, use_cache=False)
+with torch.device("cuda"):
+    model = transformers.LlamaForCausalLM(config)
+optimizer = torch.optim.AdamW(model.parameters())
+def loss_of(tokens):
+    return model(tokens, labels=tokens).loss
+COMPILE
+for step in range(2):
+    loss_of(torch.randint(512, (1, 64), device="cuda")).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+
+
+@pytest.mark.libraries
+@pytest.mark.parametrize(
+    "way",
+    [
+        "model = torch.compile(model)",
+        "model.compile()",
+        "model.forward = torch.compile(model.forward)",
+        "loss_of = torch.compile(loss_of)",
+        "model(torch.randint(512, (1, 8), device='cuda')); loss_of = torch.compile(loss_of)",
+    ],
+)
+def test_a_model_that_is_compiled_whole_is_left_as_it_is_if_it_fits(way, memplan_cli, write_script):
+    script = write_script(WHOLE.replace("COMPILE", way))
+    outcome = memplan_cli("plan", "--gpu", "h100", "-o", "plan.json", script)
+    assert "The script needs no change" in outcome.stdout
+    assert "ruled out" not in outcome.stdout
+    predicted = Plan.load("plan.json").to_dict()["predicted"]
+    assert memplan_cli("trace", "--plan", "plan.json", script).report["peak_allocated"] == predicted["peak_allocated"]
+
+
 FLEX = """
 from torch.nn.attention.flex_attention import flex_attention
 attend, model = torch.compile(flex_attention), nn.Linear(64, 64).to("cuda", torch.bfloat16)

@@ -45,7 +45,7 @@ from memplan._torch.internals import (
     on_state_dict,
     own_tensors,
 )
-from memplan._torch.modules import children_of
+from memplan._torch.modules import children_of, compiled_parts
 from memplan._torch.patches import intercept_backward, intercept_calls, intercept_functions
 
 
@@ -115,13 +115,23 @@ class Executor:
         tree = self._trees[model] = _Tree(name, modules, children_of(modules))
         self._heads.adopt(model, name)
         starts = set(map(id, structure.section_starts(model)))
+        out_of_reach = self.out_of_reach(model)
         for path, module in model.named_modules(prefix=name):
             # Every module that contains a section is intercepted, since a script may call only a part of the model.
             leads_to_sections = any(id(inner) in starts for inner in module.modules())
-            if module is model or leads_to_sections or self.intercepts(path):
+            if (module is model or leads_to_sections or self.intercepts(path)) and id(module) not in out_of_reach:
                 tree.undo.append(
                     intercept_calls(module, functools.partial(self._call, model, module, path, id(module) in starts))
                 )
+
+    def out_of_reach(self, model: nn.Module) -> set[int]:
+        """A measure inside one of the script's compiled modules would break its graph."""
+        if not self.plan.script_compiles:
+            return set()
+        # A compiled function may call any module, and a plan with no measures was predicted from the plain run.
+        return (
+            compiled_parts(model) if self.needs_tape() or self.plan.changes_the_run else set(map(id, model.modules()))
+        )
 
     def _follow_changes(self, model: nn.Module) -> None:
         """A module that the script has put in another's place takes over the measures for that path."""

@@ -100,22 +100,28 @@ class Planning:
             prover = Prover(traced, lambda: self._trace(survey=request), self._trace)
         return _Surveyed(request, traced.trace, survey, prover)
 
-    def _blank(self, surveyed: _Surveyed, allocator: str) -> PlanData:
-        """The plan that the survey ran under."""
-        fallbacks: dict[str, Any] = surveyed.request.fallbacks
+    def _without_measures(self, allocator: str) -> PlanData:
         return replace(
             PlanData.blank(),
             gpu=self._gpu.name,
             budget=self._settings.budget,
             cap=max(1, self._limits.device - (PAGE if EXPANDABLE in allocator else 0)),
             allocator=allocator,
+            script_compiles=self._kernels.script_compiles,
+            world_size=self._tracer.world.size if self._tracer.world else 1,
+        )
+
+    def _blank(self, surveyed: _Surveyed, allocator: str) -> PlanData:
+        """The plan that the survey ran under."""
+        fallbacks: dict[str, Any] = surveyed.request.fallbacks
+        return replace(
+            self._without_measures(allocator),
             models=surveyed.survey.models,
             inputs=surveyed.survey.inputs,
             chunked_losses=surveyed.survey.chunked_losses,
             functions=surveyed.request.functions,
             compiled=surveyed.survey.compiled,
             script_compiles=surveyed.request.script_compiles,
-            world_size=self._tracer.world.size if self._tracer.world else 1,
             **fallbacks,
         )
 
@@ -214,12 +220,20 @@ class Planning:
                 self._next[id(surveyed)] = self._survey(request) if request else None
             surveyed = self._next[id(surveyed)]
 
+    def _with_models(self, plan: PlanData) -> PlanData:
+        """An eager survey finds the models of compiled code, since a survey can break the script's graphs."""
+        if not plan.script_compiles:
+            return replace(plan, models=self._first_survey.survey.models, inputs=self._first_survey.survey.inputs)
+        survey = self._tracer.trace(self._program, survey=SurveyRequest()).findings.survey
+        assert survey is not None
+        return replace(plan, models=survey.models)
+
     def _unchanged(self) -> Finalist | None:
         """The program as it is, if that fits."""
         for allocator in dict.fromkeys((self._plain.allocator, self._allocator)):
-            plan = replace(self._blank(self._first_survey, allocator), chunked_losses=[], functions=[])
-            as_it_is = Finalist.judge(plan, self._plain, self._gpu)
+            as_it_is = Finalist.judge(self._without_measures(allocator), self._plain, self._gpu)
             if as_it_is.is_calm or (as_it_is.fits and allocator == self._allocator):
+                as_it_is = dataclasses.replace(as_it_is, plan=self._with_models(as_it_is.plan))
                 seconds = _core.seconds_per_step(self._plain.trace, self._gpu)
                 return dataclasses.replace(as_it_is, plan=self._with_figures(as_it_is, seconds))
         return None

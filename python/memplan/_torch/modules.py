@@ -6,6 +6,8 @@ from torch import nn
 from torch.nn.modules import module as every_module
 from torch.nn.parallel import DistributedDataParallel
 
+from memplan._torch.patches import has_compiled_call
+
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
@@ -38,6 +40,16 @@ def uncompiled(module: nn.Module) -> nn.Module:
     """The module that torch.compile was given, if this is its result."""
     original = module._modules.get("_orig_mod")
     return module if original is None else original
+
+
+def compiled_parts(model: nn.Module) -> set[int]:
+    """The ids of the modules and parameters that lie inside a module which the script has compiled."""
+    parts: set[int] = set()
+    for module in model.modules():
+        has_compiled_forward = hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable")
+        if uncompiled(module) is not module or has_compiled_call(module) or has_compiled_forward:
+            parts.update(id(each) for each in (*module.modules(), *module.parameters()) if each is not module)
+    return parts
 
 
 def data_parallel_around(module: nn.Module) -> DistributedDataParallel | None:

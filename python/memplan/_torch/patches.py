@@ -54,6 +54,12 @@ def intercept_calls(module: nn.Module, interceptor: Function) -> Undo:
     return calls.join(interceptor)
 
 
+def has_compiled_call(module: nn.Module) -> bool:
+    """Whether Module.compile() was called on it."""
+    calls = module._compiled_call_impl
+    return (calls.compiled if isinstance(calls, _Calls) else calls) is not None
+
+
 def intercept_every_call(interceptor: Function) -> Undo:
     """Goes around the calls of all modules. The module is the first of the arguments."""
     return intercept(nn.Module, "__call__", interceptor)

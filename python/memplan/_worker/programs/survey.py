@@ -131,8 +131,9 @@ class Surveyor(Executor):
         """Makes the logits of each likely output layer lazy, to see whether the program only takes their loss."""
         layer, matrix = structure.output_projection_of(model), structure.bare_projection_of(model)
         named: list[tuple[str, Any]] = [*model.named_modules(prefix=name), *model.named_parameters(prefix=name)]
+        heads = {id(layer), id(matrix)} - self.out_of_reach(model)
         for path, each in named if self._request.logit_bytes else ():
-            if (each is layer or each is matrix) and path not in self._request.whole_logits:
+            if id(each) in heads and path not in self._request.whole_logits:
                 weight: Any = each.weight if isinstance(each, nn.Module) else each
                 row_bytes = max(weight.shape) * weight.element_size()
                 self._heads.rows[path] = _rows_within(self._request.logit_bytes, row_bytes)
