@@ -109,6 +109,7 @@ Renumbering LiveRun::shorten(Trace& trace) {
   collect_peaks(trace);
   const std::array replays{&limited_, &unlimited_, &worse_, &better_, &other_addresses_};
   std::vector<std::future<void>> catching_up;
+  catching_up.reserve(replays.size());
   for (Replay* replay : replays) {
     catching_up.push_back(std::async([replay, &trace] { replay->advance(trace); }));
   }
