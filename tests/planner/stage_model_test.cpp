@@ -155,7 +155,8 @@ TEST(StageModel, MorePassesOfAStagesFirstChunkAreInFlight) {
     return model.price(1, {.end = 4, .level = kOffloaded}).host;
   };
   EXPECT_DOUBLE_EQ(host_bytes({1, 2, 1, 2}), 3 * 2 * 10e6);
-  EXPECT_DOUBLE_EQ(host_bytes({1, 3, 1, 1}), (3 + 3 + 1) * 10e6);
+  // After five forward and two backward passes, all three in flight are of the first chunk.
+  EXPECT_DOUBLE_EQ(host_bytes({1, 3, 1, 1}), 3 * 3 * 10e6);
 }
 
 TEST(StageModel, ExpertParallelismDividesTheExpertsAndExchangesTokens) {
