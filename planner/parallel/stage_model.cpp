@@ -307,7 +307,6 @@ double StageModel::peak(std::int64_t stage, const Holding& held) const {
 
 // The seconds that so many layers spend in collectives on their activations, in one pass.
 double StageModel::layer_traffic(const Part& layers, double count, bool is_backward) const {
-  if (count == 0) return 0;
   const double reductions = is_backward ? layers.backward_reductions : layers.forward_reductions;
   // The backward pass gathers the keys and values again, and sends their gradients round in fp32.
   const double ring = (is_backward ? 3 : 1) *

@@ -77,3 +77,12 @@ def recording(tape: Tape, section: str) -> Iterator[None]:
             yield
         finally:
             tape.stop()
+
+
+@contextlib.contextmanager
+def untaped() -> Iterator[None]:
+    _tracer.pause_tape()
+    try:
+        yield
+    finally:
+        _tracer.resume_tape()

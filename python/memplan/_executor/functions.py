@@ -85,14 +85,19 @@ class _Again:
         return handles_of(results), results
 
 
-def apply_as_one_op(apply: Function, kind: type, args: Sequence[Any]) -> Any:
-    """`apply` is torch's own, which takes the Function's class first."""
+def run_as_one_op(name: str, inputs: list[torch.Tensor], run: Function, again: Any) -> Any:
+    """The tape sees one op in place of those of `run`. It cannot recompute that op if `again` is None."""
     returned: list[Any] = []
 
-    def run() -> tuple[list[int], object]:
-        returned.append(apply(kind, *args))
+    def followed() -> tuple[list[int], object]:
+        returned.append(run())
         return handles_of(tensors_in(returned)), None
 
-    inputs = handles_of([each for each in args if isinstance(each, torch.Tensor)])
+    return returned[0] if _tracer.follow_function(name, handles_of(inputs), followed, again) else run()
+
+
+def apply_as_one_op(apply: Function, kind: type, args: Sequence[Any]) -> Any:
+    """`apply` is torch's own, which takes the Function's class first."""
+    inputs = [each for each in args if isinstance(each, torch.Tensor)]
     again = _Again(apply, kind, args) if can_pass_again(kind, args) else None
-    return returned[0] if _tracer.follow_function(kind.__name__, inputs, run, again) else apply(kind, *args)
+    return run_as_one_op(kind.__name__, inputs, lambda: apply(kind, *args), again)

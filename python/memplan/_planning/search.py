@@ -121,7 +121,6 @@ class Planning:
             chunked_losses=surveyed.survey.chunked_losses,
             functions=surveyed.request.functions,
             compiled=surveyed.survey.compiled,
-            script_compiles=surveyed.request.script_compiles,
             **fallbacks,
         )
 

@@ -26,7 +26,7 @@ class Distribution:
     def __init__(self, layout: LayoutData, anatomy: Anatomy, model: nn.Module, meshes: Meshes) -> None:
         self._layout, self._anatomy, self._model, self._meshes = layout, anatomy, model, meshes
         self.spans = layout.spans(meshes.stage)
-        self.layers = [anatomy.layers[position] for span in self.spans for position in span]
+        self.layers = [anatomy.layers[position] for position in layout.layers_of(meshes.stage)]
         inside = tuple(path + "." for path in self.layers)
         self._experts = [path for path in anatomy.experts if layout.ep > 1 and path.startswith(inside)]
         self.sections = [

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard, distribute_tensor
 
-from memplan._sharding.taping import as_repeatable_op, untaped
+from memplan._executor.activations import untaped
+from memplan._sharding.taping import as_repeatable_op
 from memplan._sharding.tensor_parallel import local
 
 

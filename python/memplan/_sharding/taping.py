@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor
 
 from memplan._executor.activations import Tape, recording
+from memplan._executor.functions import run_as_one_op
 from memplan._formats.layouts import Boundary
-from memplan._native import _tracer
+from memplan._sharding.tensor_parallel import local
 from memplan._torch.internals import handles_of
 
 _OUTSIDE = ""  # the name of the sections before and after the layers
@@ -43,7 +43,7 @@ class LayerTapes:
     def _note_weights(self, unit: nn.Module, _: Any) -> None:
         if self._tape:
             with torch.no_grad():
-                weights = [each.to_local() if isinstance(each, DTensor) else each for each in unit.parameters()]
+                weights = list(map(local, unit.parameters()))
             self._tape.add_refilled(handles_of(weights))
 
     @contextlib.contextmanager
@@ -58,35 +58,18 @@ class LayerTapes:
 
 def as_one_op(name: Boundary, run: Callable[[], list[Tensor]]) -> list[Tensor]:
     """Hides the ops of `run` from the tape, so that all others keep the keys that they have in the unsplit model."""
-    return _follow(name, [], run, None)
+    results: list[Tensor] = run_as_one_op(name, [], run, None)
+    return results
 
 
 def as_repeatable_op(name: Boundary, collective: Callable[[Tensor], Tensor], operand: Tensor) -> Tensor:
     """The same, for a collective that the ranks can run again in the backward pass."""
     if torch.compiler.is_compiling():
         return collective(operand)
-    return _follow(name, [operand], lambda: [collective(operand)], functools.partial(_again, collective))[0]
+    result: Tensor = run_as_one_op(name, [operand], lambda: collective(operand), functools.partial(_again, collective))
+    return result
 
 
 def _again(collective: Callable[[Tensor], Tensor], operands: list[Tensor]) -> tuple[list[int], object]:
     results = [collective(operands[0].detach())]
     return handles_of(results), results
-
-
-def _follow(name: Boundary, inputs: list[Tensor], run: Callable[[], list[Tensor]], again: Any) -> list[Tensor]:
-    results: list[Tensor] = []
-
-    def call() -> tuple[list[int], object]:
-        results.extend(run())
-        return handles_of(results), None
-
-    return results if _tracer.follow_function(name, handles_of(inputs), call, again) else run()
-
-
-@contextlib.contextmanager
-def untaped() -> Iterator[None]:
-    _tracer.pause_tape()
-    try:
-        yield
-    finally:
-        _tracer.resume_tape()

@@ -13,9 +13,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from memplan._base.patching import Function
+from memplan._executor.activations import untaped
 from memplan._executor.script_line import warn
 from memplan._formats.plan import PlanData
-from memplan._native import _tracer
 from memplan._torch import compiler
 
 
@@ -39,11 +39,8 @@ def _is_eager() -> bool:
 
 def _off_the_tape(compile_frame: Function, *args: Any, **kwargs: Any) -> Any:
     """The compiler's own ops would be counted in the first step alone, and shift its keys."""
-    _tracer.pause_tape()
-    try:
+    with untaped():
         return compile_frame(*args, **kwargs)
-    finally:
-        _tracer.resume_tape()
 
 
 @functools.cache
