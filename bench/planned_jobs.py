@@ -14,6 +14,7 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -87,6 +88,8 @@ def run_one(path: Path, started: Barrier, turn: Lock, timed: Barrier) -> dict[st
     from memplan._base.scripts import run_as_main
     from memplan._executor.startup import run_planned
 
+    # A plan allows for the memory that compiling takes, which a warm cache would save.
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.mkdtemp()
     barriers = [timed, started]
 
     @contextlib.contextmanager
@@ -111,7 +114,8 @@ def run_one(path: Path, started: Barrier, turn: Lock, timed: Barrier) -> dict[st
 
 def waves_of(plans: dict[Path, Any]) -> Iterator[list[Path]]:
     wave: list[Path] = []
-    for path in sorted(plans, key=lambda path: -plans[path]["predicted"]["host_bytes"]):
+    # A wave lasts as long as its slowest start, so the jobs on other stacks go together.
+    for path in sorted(plans, key=lambda path: (job_of(path) not in STACKS, -plans[path]["predicted"]["host_bytes"])):
         if len(wave) == WAVE or sum(plans[each]["cap"] for each in [*wave, path]) > WAVE_BYTES:
             yield wave
             wave = []
