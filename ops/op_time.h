@@ -1,7 +1,7 @@
 // Estimates how long a kernel runs on the GPU, where it was not measured.
 #pragma once
 
-#include "ops/footprint.h"
+#include "ops/footprint_model.h"
 #include "ops/gpu_profile.h"
 
 namespace memplan {
@@ -11,12 +11,11 @@ struct OpTime {
   double seconds = 0;
 };
 
-// A roofline: the longer of the times for the arithmetic and for the memory traffic. Each runs at
-// the share of the GPU profile's rate that such kernels reach in training.
-OpTime roofline(const OpCall& call, const Footprint& footprint, const GpuProfile& gpu);
+// From the op's arithmetic, its memory traffic, and how well its kind of kernel uses the GPU.
+OpTime time_of(const OpCall& call, OpKind kind, const Footprint& footprint, const GpuProfile& gpu);
 
-// The same for a kernel outside ATen, of which only its arithmetic and its traffic are known. It is
-// taken to run on 16-bit tensor cores, as well tuned as the libraries' products are.
+// For a kernel outside ATen, of which only its arithmetic and its traffic are known: the longer of
+// the two times. It is taken to run on 16-bit tensor cores, as well tuned as the libraries' are.
 OpTime roofline(double flops, double traffic_bytes, const GpuProfile& gpu);
 
 }  // namespace memplan

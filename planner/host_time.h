@@ -1,6 +1,8 @@
 // The time that the host takes to launch an op. It sets the pace where kernels are short.
 #pragma once
 
+#include <vector>
+
 #include "core/trace.h"
 #include "ops/gpu_profile.h"
 
@@ -14,8 +16,8 @@ inline double host_slowness(const GpuProfile& gpu) {
   return gpu.host_microseconds_per_op / kReferenceMicrosecondsPerOp;
 }
 
-// What Python, autograd, the dispatcher and the driver take for `trace.ops[index]`, on the
+// What Python, autograd, the dispatcher and the driver take for each of the trace's ops, on the
 // reference host.
-double host_seconds_of(const Trace& trace, std::size_t index);
+std::vector<double> host_seconds_of(const Trace& trace);
 
 }  // namespace memplan::planner

@@ -80,9 +80,9 @@ Keys ops_to_recompute(const SectionRun& run, const RunPrices& prices, double sec
   return keys;
 }
 
-// Each value's need if the ops in `recompute` are run again. Adds their time to `seconds`.
-std::vector<Need> needs_of(const SectionRun& run, const RunPrices& prices, const Keys& recompute,
-                           double& seconds) {
+// Each value's need if the ops in `recompute` are run again. Lists those that do in `replayed`.
+std::vector<Need> needs_of(const SectionRun& run, const Keys& recompute,
+                           std::vector<std::size_t>& replayed) {
   std::vector<Need> needs(run.values.size());
   std::vector<std::vector<std::size_t>> outputs(run.ops.size());
   for (std::size_t i = 0; i < needs.size(); ++i) {
@@ -98,7 +98,7 @@ std::vector<Need> needs_of(const SectionRun& run, const RunPrices& prices, const
     for (const std::size_t output : outputs[i]) when = std::min(when, needs[output].first);
     if (when == kUnlimited || !run.ops[i].recomputable || !recompute.contains(run.ops[i].key))
       continue;
-    seconds += prices.seconds.at(i) + kReplaySeconds;
+    replayed.push_back(i);
     for (const std::size_t output : outputs[i]) {
       if (needs[output].arises()) needs[output] = {when, needs[output].until, true};
     }
@@ -110,6 +110,7 @@ std::vector<Need> needs_of(const SectionRun& run, const RunPrices& prices, const
         need.until = std::max(need.until, when + 1);
     }
   }
+  std::ranges::reverse(replayed);
   return needs;
 }
 
@@ -117,8 +118,8 @@ std::vector<Need> needs_of(const SectionRun& run, const RunPrices& prices, const
 // from nothing to everything, it takes the largest values that fit in that amount.
 std::set<Keys> offloads_for(const SectionRun& run, const RunPrices& prices, const GpuProfile& gpu,
                             const Keys& recompute) {
-  double unused = 0;
-  const std::vector<Need> needs = needs_of(run, prices, recompute, unused);
+  std::vector<std::size_t> unused;
+  const std::vector<Need> needs = needs_of(run, recompute, unused);
   std::multimap<Bytes, std::string, std::greater<>> held;
   Bytes all = 0;
   for (std::size_t i = 0; i < needs.size(); ++i) {
@@ -182,7 +183,9 @@ std::vector<SectionChoice> choices_for(const SectionRun& run, const RunPrices& p
 ChoiceEffect effect_of(const SectionChoice& choice, const SectionRun& run, const RunPrices& prices,
                        const GpuProfile& gpu) {
   ChoiceEffect effect;
-  effect.needs = needs_of(run, prices, choice.recompute, effect.recompute_seconds);
+  effect.needs = needs_of(run, choice.recompute, effect.replayed);
+  for (const std::size_t op : effect.replayed)
+    effect.recompute_seconds += prices.seconds.at(op) + kReplaySeconds;
   const double slowness = host_slowness(gpu);
   for (std::size_t i = 0; i < effect.needs.size(); ++i) {
     Need& need = effect.needs[i];

@@ -58,6 +58,7 @@ struct ChoiceEffect {
   std::vector<Need> needs;     // of each value
   Bytes recomputed_bytes = 0;  // what recomputing saves, against keeping everything
   Bytes offloaded_bytes = 0;
+  std::vector<std::size_t> replayed;  // the ops that run again, in their order
   double recompute_seconds = 0;
   PassSeconds stall;  // for which the GPU waits for copies
   PassSeconds host;   // that the executor takes

@@ -1,6 +1,7 @@
 #include "planner/timeline.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "planner/transfer_time.h"
 
@@ -29,10 +30,10 @@ Timeline::Timeline(const Trace& trace, double slowness)
     if (event.kind == EventKind::kStepEnd) step_bounds_.push_back(i + 1);
     ++i;
   }
-  for (std::size_t i = 0; const Op& op : trace.ops) {
+  for (const Op& op : trace.ops)
     elapsed_.push_back(elapsed_.back() + static_cast<double>(op.nanoseconds) * kNano);
-    host_elapsed_.push_back(host_elapsed_.back() + slowness * host_seconds_of(trace, i++));
-  }
+  for (const double seconds : host_seconds_of(trace))
+    host_elapsed_.push_back(host_elapsed_.back() + slowness * seconds);
 }
 
 double Timeline::kernel_seconds(std::int64_t first, std::int64_t end) const {
@@ -48,21 +49,38 @@ double Timeline::device_seconds(std::int64_t begin, std::int64_t end) const {
   return kernel_seconds(kernel_at(begin), kernel_at(std::max(begin, end)));
 }
 
+double Timeline::launch_seconds(std::int64_t first, std::int64_t end) const {
+  return host_elapsed_.at(static_cast<std::size_t>(end)) -
+         host_elapsed_.at(static_cast<std::size_t>(first));
+}
+
 double Timeline::host_seconds(std::int64_t begin, std::int64_t end) const {
-  return host_elapsed_[static_cast<std::size_t>(kernel_at(std::max(begin, end)))] -
-         host_elapsed_[static_cast<std::size_t>(kernel_at(begin))];
+  return launch_seconds(kernel_at(begin), kernel_at(std::max(begin, end)));
+}
+
+Stretch Timeline::stretch(std::int64_t begin, std::int64_t end) const {
+  Stretch all;
+  std::int64_t op = kernel_at(begin);
+  for (std::int64_t event = begin; event < end; ++event) {
+    for (; op < std::ssize(trace_.ops) &&
+           std::cmp_equal(trace_.ops[static_cast<std::size_t>(op)].event, event);
+         ++op)
+      all.launch(launch_seconds(op, op + 1), kernel_seconds(op, op + 1));
+    if (trace_.events[static_cast<std::size_t>(event)].kind == EventKind::kSynchronize)
+      all.synchronize();
+  }
+  return all;
 }
 
 double Timeline::seconds_between(std::int64_t begin, std::int64_t end) const {
-  return std::max(device_seconds(begin, end), host_seconds(begin, end));
+  return stretch(begin, end).after({}).device;
 }
 
-double Timeline::seconds_per_step() const {
-  const std::size_t skipped = step_bounds_.size() > 2 ? 1 : 0;
-  const std::size_t steps = step_bounds_.size() - 1 - skipped;
-  return steps == 0 ? 0
-                    : seconds_between(step_bounds_[skipped], step_bounds_.back()) /
-                          static_cast<double>(steps);
+std::vector<double> Timeline::step_seconds() const {
+  std::vector<double> seconds;
+  for (std::size_t i = step_bounds_.size() > 2 ? 2 : 1; i < step_bounds_.size(); ++i)
+    seconds.push_back(seconds_between(step_bounds_[i - 1], step_bounds_[i]));
+  return seconds;
 }
 
 }  // namespace memplan::planner

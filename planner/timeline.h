@@ -6,6 +6,7 @@
 
 #include "core/trace.h"
 #include "planner/host_time.h"
+#include "planner/pace.h"
 
 namespace memplan::planner {
 
@@ -28,16 +29,20 @@ class Timeline {
   // The time on the device of `trace.ops[first]` to before `trace.ops[end]`.
   [[nodiscard]] double kernel_seconds(std::int64_t first, std::int64_t end) const;
   // For the ops between two events: the time that the GPU takes to run them, the time that the host
-  // takes to launch them, and the longer of the two.
+  // takes to launch them, and the time for both if they start idle.
   [[nodiscard]] double device_seconds(std::int64_t begin, std::int64_t end) const;
   [[nodiscard]] double host_seconds(std::int64_t begin, std::int64_t end) const;
   [[nodiscard]] double seconds_between(std::int64_t begin, std::int64_t end) const;
+  // The host's time to launch `trace.ops[first]` to before `trace.ops[end]`.
+  [[nodiscard]] double launch_seconds(std::int64_t first, std::int64_t end) const;
+  // The ops between two events, with the script's waits for the GPU.
+  [[nodiscard]] Stretch stretch(std::int64_t begin, std::int64_t end) const;
   // The index of the first op that starts at this event or later.
   [[nodiscard]] std::int64_t kernel_at(std::int64_t event) const;
   // The first event of each step, and the end of the last.
   [[nodiscard]] const std::vector<std::int64_t>& step_bounds() const { return step_bounds_; }
-  // The mean over all steps but the first, which also builds the model. A lone step counts.
-  [[nodiscard]] double seconds_per_step() const;
+  // The time of each step but the first, which also builds the model. A lone step counts.
+  [[nodiscard]] std::vector<double> step_seconds() const;
   [[nodiscard]] Phase phase_of(std::size_t op) const {
     return trace_.sites[trace_.ops[op].site].phase;
   }

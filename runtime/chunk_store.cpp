@@ -86,17 +86,20 @@ ChunkStore::Slot* ChunkStore::load(std::size_t chunk, std::size_t spare_until) {
   return victim;
 }
 
+void ChunkStore::write_back(Slot& slot) {
+  if (!std::exchange(slot.modified, false)) return;
+  Memory& home = *homes_[*slot.chunk];
+  slot.uses.precede(out_);
+  home.uses().precede(out_);
+  out_.device().copy(home.lock(), slot_data(index_of(slot)), chunk_bytes_, out_.handle());
+  slot.uses.add(out_);
+  home.uses().add(out_);
+  ++traffic_.write_backs;
+}
+
 void ChunkStore::vacate(Slot& slot) {
   if (slot.holders > 0) throw BadInput("the chunk is held: release it first");
-  if (std::exchange(slot.modified, false)) {
-    Memory& home = *homes_[*slot.chunk];
-    slot.uses.precede(out_);
-    home.uses().precede(out_);
-    out_.device().copy(home.lock(), slot_data(index_of(slot)), chunk_bytes_, out_.handle());
-    slot.uses.add(out_);
-    home.uses().add(out_);
-    ++traffic_.write_backs;
-  }
+  write_back(slot);
   slot.chunk.reset();
 }
 
@@ -109,6 +112,11 @@ std::size_t ChunkStore::acquire(std::size_t chunk, const Stream& stream) {
   const std::scoped_lock lock(mutex_);
   if (const std::size_t steps = steps_until(chunk); steps < order_.size()) {
     position_ = (position_ + steps) % order_.size();
+  }
+  // A load that found its slot still modified would have to wait for the write-back first.
+  for (Slot& other : slots_) {
+    const bool will_be_evicted = distance_ > 0 && slots_.size() < homes_.size();
+    if (will_be_evicted && other.holders == 0 && other.chunk != chunk) write_back(other);
   }
   Slot* slot = load(chunk, 0);
   if (slot == nullptr) throw OutOfMemory("every slot of the chunk store is held");

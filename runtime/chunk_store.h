@@ -22,7 +22,7 @@ class ChunkStore {
   // Gives the order in which chunks are acquired, which repeats and has no chunk twice in a row:
   // {0, 1, 2, 1} for a forward and a backward pass over three. The store then evicts the chunk that
   // is needed farthest ahead, rather than the least recently used, and each acquire prefetches the
-  // next `distance` chunks.
+  // next `distance` chunks. If it prefetches, it also starts to write other chunks back.
   void set_order(std::vector<std::size_t> order, std::size_t distance);
 
   // Starts to load the chunk unless it is on the device already. False if every slot is held.
@@ -60,6 +60,7 @@ class ChunkStore {
   }
   [[nodiscard]] std::size_t steps_until(std::size_t chunk) const;
   Slot* load(std::size_t chunk, std::size_t spare_until);
+  void write_back(Slot& slot);
   void vacate(Slot& slot);
 
   Bytes chunk_bytes_;

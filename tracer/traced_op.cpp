@@ -137,7 +137,7 @@ struct TracedOp::Memo {
   Memo(const OpTraits& op, const OpCall& call, OpCost cost)
       : steady(std::move(cost.steady)),
         provenance(cost.provenance),
-        time(roofline(call, steady.footprint, session().target.gpu)) {
+        time(time_of(call, op.kind(), steady.footprint, session().target.gpu)) {
     // A short measurement is mostly the wait for the device.
     if (cost.seconds > 1e-4) time.seconds = cost.seconds;
     if (cost.first) first.emplace(std::move(*cost.first));

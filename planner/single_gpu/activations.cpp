@@ -9,21 +9,46 @@ namespace {
 // One run of a section, and the run that follows it in the forward pass.
 struct Context {
   const Step& step;
+  const Packing& packing;
   const SectionRun& run;
   const SectionRun& next;  // itself, if it is the last
   RunPrices prices;
 };
 
-Context context_of(const Step& step, const SectionRun& run, const SectionRun& next) {
-  Context context{step, run, next, prices_of(run, step.timeline)};
+Context context_of(const Step& step, const Packing& packing, const SectionRun& run,
+                   const SectionRun& next) {
+  Context context{step, packing, run, next, prices_of(run, step.timeline)};
   if (!run.is_last)
     context.prices.cover_seconds = step.timeline.seconds_between(next.begin, next.end);
   return context;
 }
 
+// The host's time to launch a kernel again.
+double relaunch_seconds(const Step& step, std::int64_t kernel) {
+  return python::kReplayShare * step.timeline.launch_seconds(kernel, kernel + 1);
+}
+
+std::vector<Rerun> reruns_of(const Context& context, const ChoiceEffect& effect) {
+  const Timeline& timeline = context.step.timeline;
+  std::vector<Rerun> reruns;
+  for (const std::size_t index : effect.replayed) {
+    const SurveyOp& op = context.run.ops[index];
+    for (std::int64_t kernel = op.first_kernel; kernel < op.end_kernel; ++kernel) {
+      for (const AllocationId id : operands_of(timeline.trace(), static_cast<std::size_t>(kernel))) {
+        const auto chunk = context.packing.pageable_chunk_of.find(id);
+        if (chunk != context.packing.pageable_chunk_of.end()) reruns.push_back({chunk->second, {}});
+      }
+      if (reruns.empty()) reruns.emplace_back();
+      reruns.back().kernels.launch(relaunch_seconds(context.step, kernel),
+                                    timeline.kernel_seconds(kernel, kernel + 1));
+    }
+  }
+  return reruns;
+}
+
 // Adds what the option costs in this run of its section.
 void add_run(const Context& context, SectionOption& option) {
-  const auto& [step, run, next, prices] = context;
+  const auto& [step, packing, run, next, prices] = context;
   const ChoiceEffect effect = effect_of(option, run, prices, step.gpu);
   Cost& cost = option.cost;
   for (std::size_t i = 0; i < effect.needs.size(); ++i) {
@@ -42,6 +67,10 @@ void add_run(const Context& context, SectionOption& option) {
       cost.holds.push_back({life.end, need.until, life.bytes});
     }
   }
+  const RunWork& work = option.runs.emplace_back(effect.offloaded_bytes, effect.host,
+                                                 reruns_of(context, effect));
+  for (const Rerun& rerun : work.reruns)
+    cost.load.on(Period::kBackward, Lane::kPython) += rerun.kernels.after({}).host;
   cost.load.on(Period::kForward, Lane::kPython) += effect.host.forward;
   cost.load.on(Period::kBackward, Lane::kPython) += effect.host.backward;
   cost.load.on(Period::kForward, Lane::kCompute) += effect.stall.forward;
@@ -55,6 +84,19 @@ void add_run(const Context& context, SectionOption& option) {
   option.stall_seconds += effect.stall.forward + effect.stall.backward;
 }
 
+SectionOption priced(SectionChoice choice, const std::vector<Context>& runs) {
+  SectionOption option{std::move(choice)};
+  for (const Context& context : runs) add_run(context, option);
+  // Micro-batches reuse the host's buffers, so only the runs before the first backward pass count.
+  const SectionRun& first = runs.front().run;
+  const auto passes = std::ranges::count_if(runs, [&](const Context& context) {
+    return context.run.begin < std::max(first.end, first.backward_begin);
+  });
+  option.cost.host_bytes =
+      option.offloaded_bytes * std::max<std::int64_t>(passes, 1) / std::ssize(runs);
+  return option;
+}
+
 // The options come from the section's run that saves most, and are priced over all its runs.
 std::vector<SectionOption> options_for(const std::vector<Context>& runs) {
   const Context& largest = *std::ranges::max_element(runs, {}, [](const Context& context) {
@@ -63,39 +105,54 @@ std::vector<SectionOption> options_for(const std::vector<Context>& runs) {
       saved += context.run.values[i].saved ? context.prices.bytes[i] : 0;
     return saved;
   });
-  // Micro-batches reuse the host's buffers, so only the runs before the first backward pass count.
-  const SectionRun& first = runs.front().run;
-  const auto passes = std::ranges::count_if(runs, [&](const Context& context) {
-    return context.run.begin < std::max(first.end, first.backward_begin);
-  });
   const Step& step = largest.step;
   std::vector<SectionOption> options;
   for (SectionChoice& choice :
-       choices_for(largest.run, largest.prices, step.gpu, step.survey.may_offload)) {
-    SectionOption& option = options.emplace_back(SectionOption{std::move(choice)});
-    for (const Context& context : runs) add_run(context, option);
-    option.cost.host_bytes =
-        option.offloaded_bytes * std::max<std::int64_t>(passes, 1) / std::ssize(runs);
-  }
+       choices_for(largest.run, largest.prices, step.gpu, step.survey.may_offload))
+    options.push_back(priced(std::move(choice), runs));
   return options;
+}
+
+// The runs of each section of the step, in the order in which the sections first run.
+std::vector<std::vector<Context>> runs_by_section(const Step& step, const Packing& packing) {
+  std::vector<std::vector<Context>> sections;
+  std::map<std::string, std::size_t> numbers;
+  const std::vector<SectionRun>& all = step.survey.runs;
+  for (std::size_t i = 0; i < all.size(); ++i) {
+    if (!step.contains(all[i].begin)) continue;
+    const auto [entry, is_new] = numbers.try_emplace(all[i].name, sections.size());
+    if (is_new) sections.emplace_back();
+    sections[entry->second].push_back(
+        context_of(step, packing, all[i], all[all[i].is_last || i + 1 == all.size() ? i : i + 1]));
+  }
+  return sections;
 }
 
 }  // namespace
 
-std::vector<SectionOptions> activation_options(const Step& step) {
-  std::vector<std::string> names;
-  std::map<std::string, std::vector<Context>> runs;
-  const std::vector<SectionRun>& all = step.survey.runs;
-  for (std::size_t i = 0; i < all.size(); ++i) {
-    if (!step.contains(all[i].begin)) continue;
-    if (!runs.contains(all[i].name)) names.push_back(all[i].name);
-    runs[all[i].name].push_back(
-        context_of(step, all[i], all[all[i].is_last || i + 1 == all.size() ? i : i + 1]));
-  }
+std::vector<SectionOptions> activation_options(const Step& step, const Packing& packing) {
   std::vector<SectionOptions> sections;
-  sections.reserve(names.size());
-  for (const std::string& name : names) sections.push_back({name, options_for(runs[name])});
+  for (const std::vector<Context>& runs : runs_by_section(step, packing))
+    sections.push_back({runs.front().run.name, options_for(runs)});
   return sections;
+}
+
+std::vector<SectionOptions> priced_choices(const Step& step, const Packing& packing,
+                                           const std::map<std::string, SectionChoice>& choices) {
+  std::vector<SectionOptions> sections;
+  for (const std::vector<Context>& runs : runs_by_section(step, packing)) {
+    const auto found = choices.find(runs.front().run.name);
+    sections.push_back({runs.front().run.name,
+                        {priced(found == choices.end() ? SectionChoice{} : found->second, runs)}});
+  }
+  return sections;
+}
+
+PassSeconds following_seconds(const Step& step, const SectionRun& run) {
+  const auto saved = static_cast<double>(std::ranges::count_if(run.values, &SurveyValue::saved));
+  const auto ops = static_cast<double>(run.ops.size());
+  return {step.on_host(python::kFollowOp * ops + python::kSave * saved),
+          step.on_host(python::kUnpack * saved)};
 }
 
 }  // namespace memplan::planner

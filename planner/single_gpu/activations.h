@@ -3,11 +3,27 @@
 // repeated layers, or at a module beside them.
 #pragma once
 
+#include <map>
+#include <optional>
+
 #include "planner/section_choices.h"
 #include "planner/single_gpu/costs.h"
-#include "planner/single_gpu/step.h"
+#include "planner/single_gpu/packing.h"
 
 namespace memplan::planner {
+
+// Ops that run again, one after the other.
+struct Rerun {
+  std::optional<std::size_t> chunk;  // whose weights the first of them uses
+  Stretch kernels;
+};
+
+// What an option adds to one run of its section.
+struct RunWork {
+  Bytes offloaded_bytes = 0;
+  PassSeconds host;  // that the executor takes, besides the reruns
+  std::vector<Rerun> reruns;
+};
 
 // What to do in every run of one section.
 struct SectionOption : SectionChoice {
@@ -16,6 +32,7 @@ struct SectionOption : SectionChoice {
   double recompute_seconds = 0;
   double stall_seconds = 0;  // for which the GPU waits for copies
   Cost cost{};
+  std::vector<RunWork> runs{};
 };
 
 struct SectionOptions {
@@ -24,6 +41,12 @@ struct SectionOptions {
 };
 
 // The options of each section that runs in the step.
-std::vector<SectionOptions> activation_options(const Step& step);
+std::vector<SectionOptions> activation_options(const Step& step, const Packing& packing = {});
+// The same with one option for each: its choice here, or else to keep everything.
+std::vector<SectionOptions> priced_choices(const Step& step, const Packing& packing,
+                                           const std::map<std::string, SectionChoice>& choices);
+
+// The host's time to follow a run op by op, as the executor must once any section has a measure.
+PassSeconds following_seconds(const Step& step, const SectionRun& run);
 
 }  // namespace memplan::planner

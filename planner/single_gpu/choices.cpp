@@ -5,7 +5,6 @@
 #include <limits>
 #include <numeric>
 #include <random>
-#include <tuple>
 #include <utility>
 
 namespace memplan::planner {
@@ -26,6 +25,7 @@ constexpr std::size_t kCoolingAllowance = 100;
 constexpr std::size_t kCoolingOverhead = 4;
 // A cooling starts at this share of one group's part of the step's time.
 constexpr double kFirstTemperature = 0.5;
+constexpr double kRefiningTemperature = 0.1;
 // It ends at this share of its first temperature.
 constexpr double kCoolingRatio = 1e-3;
 // The price of overrunning a capacity is adjusted once in this many moves.
@@ -111,6 +111,94 @@ class Point {
   Load load_;
 };
 
+// Changes one group, or two, so that one can make room for the other. Two that are alike may trade
+// their options, which moves a measure to another layer.
+class Move {
+ public:
+  Move(Point& point, const Choices& choices, std::mt19937_64& random)
+      : point_(point),
+        first_(random() % choices.groups.size()),
+        second_(random() % choices.groups.size()),
+        old_first_(point.picks()[first_]),
+        old_second_(point.picks()[second_]) {
+    const std::size_t first_options = choices.groups[first_].size();
+    const std::size_t second_options = choices.groups[second_].size();
+    const bool is_pair = random() % 2 == 0;
+    const bool trades = is_pair && first_options == second_options && random() % 2 == 0;
+    point.change(first_, trades ? old_second_ : random() % first_options);
+    if (is_pair) point.change(second_, trades ? old_first_ : random() % second_options);
+  }
+
+  void undo() {
+    point_.change(second_, old_second_);
+    point_.change(first_, old_first_);
+  }
+
+ private:
+  Point& point_;
+  std::size_t first_;
+  std::size_t second_;
+  std::size_t old_first_;
+  std::size_t old_second_;
+};
+
+// The fastest picks that fit among those that it visits, with a fixed seed.
+template <class Time>
+std::optional<Picks> anneal(const Choices& choices, Point point, const Time& time,
+                            double first_temperature, int moves_per_group) {
+  std::optional<Picks> best;
+  double seconds = time(point);
+  double best_seconds = HUGE_VAL;
+  const auto keep_if_best = [&] {
+    if (seconds >= best_seconds || point.overrun() > 0) return;
+    best = point.picks();
+    best_seconds = seconds;
+  };
+  keep_if_best();
+  const std::size_t groups = choices.groups.size();
+  if (groups == 0 || point.overrun() > kHopelessOverrun) return best;
+
+  std::mt19937_64 random(groups);
+  const std::size_t moves =
+      std::clamp<std::size_t>(groups, kFewestCountedGroups, kMostCountedGroups) *
+      static_cast<std::size_t>(moves_per_group);
+  // The price of overrunning a capacity by 100%, in multiples of the step's time.
+  double price = 1;
+  double overrun = std::max(0.0, point.overrun());
+  const std::size_t coolings =
+      std::max<std::size_t>(1, kCoolingAllowance / (groups + kCoolingOverhead));
+  for (std::size_t count = 0; count < coolings * moves; ++count) {
+    const double scale = best ? best_seconds : seconds;
+    const double temperature =
+        scale / static_cast<double>(groups) * first_temperature *
+        std::pow(kCoolingRatio, static_cast<double>(count % moves) / static_cast<double>(moves));
+    const auto chance =
+        std::generate_canonical<double, std::numeric_limits<double>::digits>(random);
+    const double most = seconds + price * scale * overrun - temperature * std::log(chance);
+    Move move(point, choices, random);
+    const double new_overrun = std::max(0.0, point.overrun());
+    const double new_seconds = time(point);
+    if (new_seconds + price * scale * new_overrun <= most) {
+      seconds = new_seconds;
+      overrun = new_overrun;
+      keep_if_best();
+    } else {
+      move.undo();
+    }
+    if (count % kMovesPerRepricing == 0) {
+      price = std::clamp(price * (overrun > 0 ? kOverrunPriceRise : kOverrunPriceFall),
+                         kLowestOverrunPrice, kHighestOverrunPrice);
+    }
+  }
+  if (!best) return best;
+  // Of equally fast picks, those that copy and recompute least are the safest.
+  Point polished(choices, *best);
+  polished.descend([&](const Point& p) {
+    return p.overrun() > 0 ? HUGE_VAL : time(p) + kBusyWeight * p.busy_seconds();
+  });
+  return polished.picks();
+}
+
 }  // namespace
 
 double Load::step_seconds() const {
@@ -118,11 +206,6 @@ double Load::step_seconds() const {
   for (const auto* period = seconds.begin(); period != seconds.end(); period += kLanes)
     sum += *std::max_element(period, period + kLanes);
   return sum;
-}
-
-Lane Load::bottleneck(Period period) const {
-  const auto* lanes = seconds.begin() + static_cast<std::size_t>(period) * kLanes;
-  return static_cast<Lane>(std::max_element(lanes, lanes + kLanes) - lanes);
 }
 
 Load total(const Choices& choices, const Picks& picks) {
@@ -140,62 +223,17 @@ Picks leanest(const Choices& choices) {
 }
 
 std::optional<Picks> fastest(const Choices& choices, int moves_per_group) {
-  Point point(choices, leanest(choices));
-  std::optional<Picks> best;
-  double best_seconds = HUGE_VAL;
-  const auto keep_if_best = [&] {
-    if (point.seconds() >= best_seconds || point.overrun() > 0) return;
-    best = point.picks();
-    best_seconds = point.seconds();
-  };
-  keep_if_best();
-  const std::size_t groups = choices.groups.size();
-  if (groups == 0 || point.overrun() > kHopelessOverrun) return best;
+  return anneal(
+      choices, Point(choices, leanest(choices)), [](const Point& p) { return p.seconds(); },
+      kFirstTemperature, moves_per_group);
+}
 
-  std::mt19937_64 random(groups);
-  const std::size_t moves =
-      std::clamp<std::size_t>(groups, kFewestCountedGroups, kMostCountedGroups) *
-      static_cast<std::size_t>(moves_per_group);
-  // The price of overrunning a capacity by 100%, in multiples of the step's time.
-  double price = 1;
-  const std::size_t coolings =
-      std::max<std::size_t>(1, kCoolingAllowance / (groups + kCoolingOverhead));
-  for (std::size_t move = 0; move < coolings * moves; ++move) {
-    const double scale = best ? best_seconds : point.seconds();
-    const double temperature =
-        scale / static_cast<double>(groups) * kFirstTemperature *
-        std::pow(kCoolingRatio, static_cast<double>(move % moves) / static_cast<double>(moves));
-    const auto cost = [&] {
-      return point.seconds() + price * scale * std::max(0.0, point.overrun());
-    };
-    const double before = cost();
-    // A move changes one group, or half the time two, so that one can make room for the other.
-    const std::size_t first = random() % groups;
-    const std::size_t second = random() % groups;
-    const bool pair = random() % 2 == 0;
-    const std::size_t old_first = point.change(first, random() % choices.groups[first].size());
-    const std::size_t old_second =
-        pair ? point.change(second, random() % choices.groups[second].size()) : 0;
-    const auto chance =
-        std::generate_canonical<double, std::numeric_limits<double>::digits>(random);
-    if (cost() - before <= -temperature * std::log(chance)) {
-      keep_if_best();
-    } else {
-      if (pair) point.change(second, old_second);
-      point.change(first, old_first);
-    }
-    if (move % kMovesPerRepricing == 0) {
-      price = std::clamp(price * (point.overrun() > 0 ? kOverrunPriceRise : kOverrunPriceFall),
-                         kLowestOverrunPrice, kHighestOverrunPrice);
-    }
-  }
-  if (!best) return best;
-  // Of equally fast picks, those that copy and recompute least are the safest.
-  Point polished(choices, *best);
-  polished.descend([&](const Point& p) {
-    return std::tuple(p.overrun() > 0, p.seconds() + kBusyWeight * p.busy_seconds());
-  });
-  return polished.picks();
+Picks refined(const Choices& choices, Picks picks, const std::function<double(const Picks&)>& time,
+              int moves_per_group) {
+  return anneal(
+             choices, Point(choices, picks), [&](const Point& p) { return time(p.picks()); },
+             kRefiningTemperature, moves_per_group)
+      .value_or(picks);
 }
 
 }  // namespace memplan::planner

@@ -4,13 +4,14 @@
 
 #include <array>
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <vector>
 
 namespace memplan::planner {
 
 // A step is three periods in a row. In each, several lanes work at once, and the period lasts as
-// long as its busiest lane.
+// long as its busiest lane. That is quick to add up, and misses the waits between lanes.
 enum class Period : std::uint8_t { kForward, kBackward, kUpdate };
 enum class Lane : std::uint8_t {
   kCompute,
@@ -19,14 +20,9 @@ enum class Lane : std::uint8_t {
   kBothWays,
   kPython,
   kCpu,
-  // Some CPU work can run in only a half, a quarter or an eighth of the period. It also counts in
-  // these lanes, multiplied by 2, 4 or 8, which gives the length of period that it needs.
-  kCpuInHalf,
-  kCpuInQuarter,
-  kCpuInEighth,
 };
 inline constexpr std::size_t kPeriods = 3;
-inline constexpr std::size_t kLanes = 9;
+inline constexpr std::size_t kLanes = 6;
 
 // The time that something takes in each lane of each period, and the memory that it uses.
 struct Load {
@@ -37,7 +33,6 @@ struct Load {
     return seconds.at(static_cast<std::size_t>(period) * kLanes + static_cast<std::size_t>(lane));
   }
   [[nodiscard]] double step_seconds() const;
-  [[nodiscard]] Lane bottleneck(Period period) const;
 };
 
 struct Choices {
@@ -60,5 +55,10 @@ inline constexpr int kDefaultMovesPerGroup = 3000;
 // The fastest picks that fit, by simulated annealing from the leanest ones with a fixed seed. Empty
 // if it finds none that fit.
 std::optional<Picks> fastest(const Choices& choices, int moves_per_group = kDefaultMovesPerGroup);
+
+// Picks that fit and are at least as fast as these, which must fit, by a better measure of time
+// than the lanes. It anneals from a low temperature.
+Picks refined(const Choices& choices, Picks picks, const std::function<double(const Picks&)>& time,
+              int moves_per_group);
 
 }  // namespace memplan::planner

@@ -1,7 +1,6 @@
 #include "planner/single_gpu/model_state.h"
 
 #include <algorithm>
-#include <cmath>
 
 namespace memplan::planner {
 namespace {
@@ -10,23 +9,14 @@ namespace {
 constexpr Bytes kFusedWeightPasses = 3;
 // It reads and writes the optimizer's state.
 constexpr Bytes kFusedStatePasses = 2;
-// It takes 1.2 times as long as that traffic would at full rate. The 1e-9 is for a rate in GB/s.
-constexpr double kFusedUpdateScale = 1.2e-9;
+// It takes 1.55 times as long as that traffic would at full rate. The 1e-9 is for a rate in GB/s.
+constexpr double kFusedUpdateScale = 1.55e-9;
 
 // Beside the copies and the script's own thread, the CPU reaches this share of its rate of updates.
 constexpr double kCpuRateShare = 0.7;
 // An optimizer that is not fused runs on the CPU at this share of a fused one's rate.
 constexpr double kUnfusedCpuShare = 0.25;
-// The share of a CPU update's time that the GPU is taken to lose, even where the two overlap.
-constexpr double kCpuUpdateGpuShare = 0.1;
-// The share that Python loses, since the update's threads take its cores.
-constexpr double kCpuUpdatePythonShare = 0.7;
-// The bounds of the kCpuIn... lanes are widened by this, to cover chunks that lie just beyond one.
-constexpr double kCpuLaneSlack = 1.25;
 
-// Kernels wait for each load of weights, and a few loads are late even on a link with time to
-// spare, so this share of their time is always charged.
-constexpr double kLateLoadShare = 0.06;
 // The copies that the host starts for each tensor. A CPU update and a gradient on the host each
 // take one in either direction. State on the host takes that for two tensors, as Adam has.
 constexpr double kCpuUpdateCopies = 2;
@@ -35,13 +25,6 @@ constexpr double kHostStateCopies = 4;
 // Each time that the script goes over a gradient on the host, it is fetched, and mostly sent back.
 constexpr double kCopiesPerGradientPass = 1.6;
 
-// Kernels never hide all of the copying of optimizer state, so this share is always charged.
-constexpr double kExposedStateShare = 0.3;
-// Up to this much more is charged, by the chunk's index. That breaks ties in favour of spreading
-// the offloaded chunks evenly, which hides their copies best.
-constexpr double kSpreadShare = 0.05;
-// The fractional parts of this number's multiples are spread evenly over [0, 1).
-constexpr double kInverseGoldenRatio = 0.6180339887;
 // Two chunks' state is on the GPU at once: the one being updated, and the one fetched ahead.
 constexpr Bytes kVisitingChunks = 2;
 
@@ -49,19 +32,11 @@ Period update_period(const StateMode& mode) {
   return mode.in_backward ? Period::kBackward : Period::kUpdate;
 }
 
-// The time of the chunk's update on the GPU. If the plan fuses the optimizer, it comes from the
-// memory traffic. Otherwise it is the chunk's share of the traced update.
-double update_seconds(const Step& step, const Packing& packing, const Chunk& chunk,
-                      const StateMode& mode) {
-  if (mode.fused && !step.survey.is_fused) {
-    return static_cast<double>(kFusedWeightPasses * chunk.trained +
-                               kFusedStatePasses * chunk.state) /
-           step.gpu.memory_gb_per_second * kFusedUpdateScale;
-  }
+// The chunk's share of the traced update.
+double share_of_update(const Packing& packing, const Chunk& chunk) {
   Bytes trained = 1;
   for (const Chunk& each : packing.chunks) trained += each.trained;
-  return step.timeline.device_seconds(step.update_begin, step.end) *
-         static_cast<double>(chunk.trained) / static_cast<double>(trained);
+  return static_cast<double>(chunk.trained) / static_cast<double>(trained);
 }
 
 // Holds `bytes` from when the previous chunk's gradients are complete until the next chunk's are.
@@ -95,37 +70,6 @@ void hold_gradients(const Step& step, const Packing& packing, const Chunk& chunk
   }
 }
 
-void price_cpu_update(const Step& step, const Chunk& chunk, const StateMode& mode,
-                      ChunkOption& option) {
-  const double rate = kCpuRateShare * step.gpu.host_giga_updates_per_second *
-                      (mode.fused ? kGiga : kUnfusedCpuShare * kGiga);
-  const double seconds = static_cast<double>(chunk.trained_elements) / rate;
-  Period period = update_period(mode);
-  if (option.updater == Updater::kCpuOverlapped) period = Period::kForward;
-  Load& load = option.cost.load;
-  load.on(period, Lane::kCpu) += seconds;
-  load.on(period, Lane::kCompute) += kCpuUpdateGpuShare * seconds;
-  if (period == Period::kUpdate) return;
-  load.on(period, Lane::kPython) += kCpuUpdatePythonShare * seconds;
-  // The update overlaps a pass, but only the part of it after the chunk's gradients are complete,
-  // or before its weights are needed. `beside` is the length of that part.
-  const double pass = step.timeline.device_seconds(step.begin, step.update_begin) *
-                      (mode.in_backward ? kBackwardPerForward : 1) / (kBackwardPerForward + 1);
-  const double beside = mode.in_backward
-                            ? step.timeline.device_seconds(chunk.ready_at, step.update_begin)
-                            : step.timeline.device_seconds(step.begin, chunk.needed_at);
-  double scale = 1;
-  for (const Lane lane : {Lane::kCpuInHalf, Lane::kCpuInQuarter, Lane::kCpuInEighth}) {
-    scale *= 2;
-    if (beside < kCpuLaneSlack * pass / scale) load.on(period, lane) += scale * seconds;
-  }
-  // The step waits for whatever of the update and its copies does not fit into that part.
-  const double copies = transfer_seconds_at_gb(kRoundTrip * static_cast<double>(chunk.trained),
-                                               step.gpu.to_device_gb_per_second);
-  for (const Lane lane : {Lane::kCompute, Lane::kPython})
-    load.on(Period::kUpdate, lane) += std::max(0.0, seconds + copies - beside);
-}
-
 // Weights that live on the host are loaded for every forward and every backward pass.
 void price_host_weights(const Step& step, const Packing& packing, const Chunk& chunk,
                         const StateMode& mode, ChunkOption& option) {
@@ -137,11 +81,8 @@ void price_host_weights(const Step& step, const Packing& packing, const Chunk& c
   const auto weights = std::ranges::count_if(
       chunk.parameters, [&](std::size_t i) { return step.survey.parameters[i].pageable; });
   const Bytes loaded = passes * packing.chunk_bytes;
-  const double loading =
-      transfer_seconds_at_gb(static_cast<double>(loaded), step.gpu.to_device_gb_per_second);
   cost.host_bytes += packing.chunk_bytes;
   for (const Period pass : {Period::kForward, Period::kBackward}) {
-    cost.load.on(pass, Lane::kCompute) += kLateLoadShare * loading;
     cost.load.on(pass, Lane::kPython) +=
         step.on_host(python::kPageWeight) * static_cast<double>(weights);
     cost.copy(pass, loaded, 0, step.gpu);
@@ -159,13 +100,10 @@ void price_host_gradients(const Step& step, const Chunk& chunk, const StateMode&
   cost.host_bytes += chunk.trained;
   cost.copy(Period::kBackward, 0, chunk.trained, step.gpu);
   if (!option.cpu_update()) cost.copy(update_period(mode), chunk.trained, 0, step.gpu);
-  // Nothing overlaps the copies for the script's own passes over the gradients, such as clipping.
-  const double passes = mode.in_backward ? 0 : kCopiesPerGradientPass * habits.gradient_passes;
+  if (mode.in_backward) return;
   for (const Lane lane : {Lane::kCompute, Lane::kToDevice, Lane::kToHost, Lane::kBothWays,
-                          Lane::kCpu, Lane::kPython}) {
-    cost.load.on(Period::kUpdate, lane) += transfer_seconds_at_gb(
-        passes * static_cast<double>(chunk.trained), step.gpu.to_device_gb_per_second);
-  }
+                          Lane::kCpu, Lane::kPython})
+    cost.load.on(Period::kUpdate, lane) += gradient_pass_seconds(step, chunk, habits);
 }
 
 void price_gpu_update(const Step& step, const Packing& packing, std::size_t index,
@@ -174,23 +112,10 @@ void price_gpu_update(const Step& step, const Packing& packing, std::size_t inde
   const GpuProfile& gpu = step.gpu;
   const Period period = update_period(mode);
   Cost& cost = option.cost;
-  cost.load.on(period, Lane::kCompute) += update_seconds(step, packing, chunk, mode);
+  cost.load.on(period, Lane::kCompute) += update_seconds(step, packing, chunk, mode).device;
   if (mode.in_backward && !mode.fused)
     cost.holds.push_back({chunk.ready_at - 1, chunk.ready_at + 1, chunk.trained});
-  if (option.state_on_host) {
-    // After the last chunk is ready, no kernels are left to hide the return of its state.
-    const bool is_tail = mode.in_backward && around(step, packing, chunk, 0).end == step.end;
-    cost.copy(period, chunk.state, is_tail ? 0 : chunk.state, gpu);
-    if (is_tail) cost.copy(Period::kUpdate, 0, chunk.state, gpu);
-    // State is fetched one chunk ahead, so only the kernels since the previous chunk can hide it.
-    const double copying = transfer_seconds_at_gb(kRoundTrip * static_cast<double>(chunk.state),
-                                                  gpu.both_ways_gb_per_second);
-    const double cover =
-        step.timeline.device_seconds(around(step, packing, chunk, 0).begin, chunk.ready_at);
-    const double spread = std::fmod(static_cast<double>(index) * kInverseGoldenRatio, 1);
-    cost.load.on(period, Lane::kCompute) +=
-        std::max((kExposedStateShare + kSpreadShare * spread) * copying, copying - cover);
-  }
+  if (option.state_on_host) cost.copy(period, chunk.state, chunk.state, gpu);
   // shared_cost() leaves no room for an oversize chunk's visit, so the chunk pays for its own.
   if (chunk.oversize && (option.state_on_host || option.gradients_on_host)) {
     const Bytes visiting =
@@ -218,21 +143,47 @@ void price_chunk(const Step& step, const Packing& packing, std::size_t index, co
                          : option.state_on_host ? kHostStateCopies
                                                 : 0) +
                         (option.gradients_on_host ? kHostGradientCopies : 0);
-  cost.load.on(period, Lane::kPython) += step.on_host(
+  option.update_host_seconds = step.on_host(
       python::kUpdateChunk + tensors * (python::kUpdateTensor + copies * python::kCopy));
+  if (!mode.fused && !option.cpu_update()) {
+    option.update_host_seconds +=
+        python::kUnfusedShare * step.timeline.host_seconds(step.update_begin, step.end) * share_of_update(packing, chunk);
+  }
+  cost.load.on(period, Lane::kPython) += option.update_host_seconds;
   if (option.gradients_on_host) price_host_gradients(step, chunk, mode, habits, option);
   cost.host_bytes += option.state_on_host ? chunk.state : 0;
   if (option.cpu_update()) {
     // Weights that live on the GPU have a copy on the host, which is sent over after the update.
     cost.host_bytes += option.weights_on_host ? 0 : chunk.trained;
     cost.copy(period, option.weights_on_host ? 0 : chunk.trained, 0, step.gpu);
-    price_cpu_update(step, chunk, mode, option);
+    cost.load.on(option.updater == Updater::kCpuOverlapped ? Period::kForward : period,
+                 Lane::kCpu) += update_seconds(step, packing, chunk, mode).cpu;
   } else {
     price_gpu_update(step, packing, index, mode, option);
   }
 }
 
 }  // namespace
+
+// If the plan fuses the optimizer, the GPU's time comes from the memory traffic.
+UpdateSeconds update_seconds(const Step& step, const Packing& packing, const Chunk& chunk,
+                             const StateMode& mode) {
+  const Bytes traffic = kFusedWeightPasses * chunk.trained + kFusedStatePasses * chunk.state;
+  const double cpu_rate = kCpuRateShare * step.gpu.host_giga_updates_per_second * kGiga *
+                          (mode.fused ? 1 : kUnfusedCpuShare);
+  return {.device = mode.fused && !step.survey.is_fused
+                        ? static_cast<double>(traffic) / step.gpu.memory_gb_per_second *
+                              kFusedUpdateScale
+                        : step.timeline.device_seconds(step.update_begin, step.end) *
+                              share_of_update(packing, chunk),
+          .cpu = static_cast<double>(chunk.trained_elements) / cpu_rate};
+}
+
+double gradient_pass_seconds(const Step& step, const Chunk& chunk, const Habits& habits) {
+  const double copies = kCopiesPerGradientPass * habits.gradient_passes;
+  return transfer_seconds_at_gb(copies * static_cast<double>(chunk.trained),
+                                step.gpu.to_device_gb_per_second);
+}
 
 std::vector<ChunkOption> chunk_options(const Step& step, const Packing& packing, std::size_t index,
                                        const StateMode& mode, const Habits& habits) {

@@ -32,9 +32,22 @@ struct ChunkOption {
   bool state_on_host = false;
   Updater updater = Updater::kGpu;
   Cost cost;
+  double update_host_seconds = 0;  // to launch its update and start its copies
 
   [[nodiscard]] bool cpu_update() const { return updater != Updater::kGpu; }
 };
+
+// How long one chunk's update takes on each processor.
+struct UpdateSeconds {
+  double device = 0;
+  double cpu = 0;
+};
+
+UpdateSeconds update_seconds(const Step& step, const Packing& packing, const Chunk& chunk,
+                             const StateMode& mode);
+// The copies that the script's own passes over a gradient on the host take, such as clipping.
+// Nothing overlaps them.
+double gradient_pass_seconds(const Step& step, const Chunk& chunk, const Habits& habits);
 
 // The options that the mode allows for `packing.chunks[index]`. The first keeps all on the GPU.
 std::vector<ChunkOption> chunk_options(const Step& step, const Packing& packing, std::size_t index,

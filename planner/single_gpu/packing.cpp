@@ -107,10 +107,12 @@ Packing pack(const Step& step) {
     least_cost = cost;
     best = {size, std::move(chunks)};
   }
-  for (Chunk& chunk : best.chunks) {
-    chunk.needed_at = std::min(uses[chunk.parameters.front()], step.update_begin);
+  for (std::size_t number = 0; number < best.chunks.size(); ++number) {
+    Chunk& chunk = best.chunks[number];
     for (const std::size_t index : chunk.parameters) {
       const SurveyParameter& parameter = survey.parameters[index];
+      if (parameter.pageable && !chunk.oversize)
+        best.pageable_chunk_of[static_cast<AllocationId>(parameter.allocation)] = number;
       const auto ready = std::ranges::find_if(
           parameter.gradients, [&](const auto& each) { return step.contains(each.event); });
       if (ready != parameter.gradients.end())

@@ -2,6 +2,8 @@
 // together, and are updated together. A slot is room on the GPU for one chunk's weights.
 #pragma once
 
+#include <unordered_map>
+
 #include "planner/single_gpu/step.h"
 
 namespace memplan::planner {
@@ -13,7 +15,6 @@ struct Chunk {
   Bytes trained = 0;   // the weights that get gradients, and so the size of those gradients
   Bytes state = 0;     // the optimizer's state
   std::int64_t trained_elements = 0;
-  std::int64_t needed_at = 0;  // the event at which the forward pass first uses it
   std::int64_t ready_at = -1;  // the event at which its gradients are first complete
   bool oversize = false;       // it is one tensor that is too large for a slot
 };
@@ -21,6 +22,8 @@ struct Chunk {
 struct Packing {
   Bytes chunk_bytes = 0;  // the size of a slot
   std::vector<Chunk> chunks;
+  // For the allocation of each weight that may live on the host.
+  std::unordered_map<AllocationId, std::size_t> pageable_chunk_of{};
 };
 
 // Packs the parameters in the order of their first use, at the size of chunk that wastes least. A

@@ -16,16 +16,19 @@ constexpr Bytes kLargeGradient = 256 * kMiB;
 // The numbers of slots to try: enough to load weights ahead, and the fewest, to save memory.
 constexpr int kAmpleSlots = 4;
 constexpr int kFewestSlots = 2;
-// With the fewest slots, a load cannot start until the previous chunk's work is over. That is taken
-// to add this share to the step.
-constexpr double kFewestSlotsDelay = 0.1;
-// Predicted times are too hopeful for plans that rely on overlapping copies, so such plans must win
-// by a margin. This factor is for taking over the model's state at all.
+// Hosts differ more in their copies than GPUs do in their kernels, so a plan that relies on copies
+// must win by a margin. This factor is for taking over the model's state at all.
 constexpr double kManagedStateRisk = 1.002;
 // This is added where gradients or optimizer state may live on the host.
-constexpr double kStreamingRisk = 0.05;
+constexpr double kStreamingRisk = 0.02;
 // And this where weights may live there too.
-constexpr double kPagingRisk = 0.02;
+constexpr double kPagingRisk = 0.01;
+// A rehearsal takes longer to time than the lanes, so it gets one move for this many of theirs.
+constexpr int kMovesPerRefiningMove = 10;
+// The lanes guess at the waits for offloaded activations, and may be too high by this factor.
+constexpr double kLaneSlack = 1.02;
+// The host is said to limit a step if the GPU waits for it during this share of the time.
+constexpr double kHostBoundShare = 0.1;
 // The leanest peak is narrowed down to one part in this many.
 constexpr Bytes kLeanestResolution = 200;
 
@@ -69,24 +72,25 @@ Load period_seconds(const Step& step, bool with_update) {
   return load;
 }
 
-// Adds the host's time for following the forward pass op by op, which the executor must do as soon
-// as any activation is recomputed or offloaded.
 Choices with_following(Choices choices, const Step& step) {
   for (const SectionRun& run : step.survey.runs) {
     if (!step.contains(run.begin)) continue;
-    const auto saved = static_cast<double>(std::ranges::count_if(run.values, &SurveyValue::saved));
-    choices.fixed.on(Period::kForward, Lane::kPython) += step.on_host(
-        python::kFollowOp * static_cast<double>(run.ops.size()) + python::kSave * saved);
-    choices.fixed.on(Period::kBackward, Lane::kPython) += step.on_host(python::kUnpack * saved);
+    const PassSeconds following = following_seconds(step, run);
+    choices.fixed.on(Period::kForward, Lane::kPython) += following.forward;
+    choices.fixed.on(Period::kBackward, Lane::kPython) += following.backward;
   }
   return choices;
 }
 
-// The time by which solutions are compared: the predicted one, with a margin for its risk.
-double with_risk(const Solution& solution) {
-  if (!solution.mode) return solution.seconds;
-  return solution.seconds * (kManagedStateRisk + (solution.mode->streams ? kStreamingRisk : 0) +
-                             (solution.mode->slots > 0 ? kPagingRisk : 0));
+// The factor on a mode's times when they are compared with another mode's.
+double risk_of(const std::optional<StateMode>& mode) {
+  if (!mode) return 1;
+  return kManagedStateRisk + (mode->streams ? kStreamingRisk : 0) +
+         (mode->slots > 0 ? kPagingRisk : 0);
+}
+
+bool manages_state(const Survey& survey) {
+  return !survey.parameters.empty() && survey.updates_separately;
 }
 
 Choices with_capacities(Choices choices, Bytes budget, Bytes host_budget) {
@@ -102,10 +106,10 @@ Search::Search(const Trace& trace, const Survey& survey, const GpuProfile& gpu, 
     : timeline_(trace, host_slowness(gpu)),
       step_(heaviest_step(timeline_, survey, gpu)),
       habits_(habits_of(step_)),
-      sections_(activation_options(step_)) {
+      packing_(manages_state(survey) ? pack(step_) : Packing{}),
+      sections_(activation_options(step_, packing_)) {
   add_variants(std::nullopt);
-  if (survey.parameters.empty() || !survey.updates_separately) return;
-  packing_ = pack(step_);
+  if (!manages_state(survey)) return;
   StateMode mode{.in_backward = habits_.leaves_gradients_alone,
                  .fused = survey.is_fused || (survey.can_fuse && !exact),
                  .cpu_updates = !exact && survey.may_update_on_cpu && habits_.leaves_weights_alone,
@@ -119,15 +123,12 @@ Search::Search(const Trace& trace, const Survey& survey, const GpuProfile& gpu, 
 }
 
 void Search::add_variants(std::optional<StateMode> mode) {
-  Variant variant{mode, {}, {}};
+  Variant variant{mode, {}, {}, Rehearsal(step_, sections_, packing_, habits_, mode)};
   std::vector<Hold> holds = mode ? holds_besides_state(step_, packing_) : all_holds(timeline_);
   if (mode) std::ranges::copy(shared_cost(step_, packing_, *mode).holds, std::back_inserter(holds));
   const LiveBytes live(cuts_of(step_), holds);
   Choices& choices = variant.choices;
   choices.fixed = period_seconds(step_, !mode);
-  if (mode && mode->slots == kFewestSlots)
-    choices.fixed.on(Period::kUpdate, Lane::kCompute) +=
-        kFewestSlotsDelay * choices.fixed.step_seconds();
   choices.fixed.bytes = live.peaks();
   choices.fixed.bytes.push_back(0);
   const auto add_group = [&](const auto& options) {
@@ -147,8 +148,25 @@ void Search::add_variants(std::optional<StateMode> mode) {
   variants_.push_back(std::move(variant));
 }
 
+Timing Search::time_of(const Variant& variant, const Picks& picks) const {
+  std::vector<const SectionOption*> sections(sections_.size());
+  std::vector<const ChunkOption*> chunks(variant.chunks.size());
+  for (std::size_t i = 0; i < sections.size(); ++i) sections[i] = &sections_[i].options[picks[i]];
+  for (std::size_t i = 0; i < chunks.size(); ++i)
+    chunks[i] = &variant.chunks[i][picks[sections.size() + i]];
+  return variant.rehearsal.time(sections, chunks);
+}
+
+double Search::seconds_with(const std::map<std::string, SectionChoice>& choices) const {
+  const std::vector<SectionOptions> priced = priced_choices(step_, packing_, choices);
+  std::vector<const SectionOption*> sections(priced.size());
+  for (std::size_t i = 0; i < sections.size(); ++i) sections[i] = &priced[i].options.front();
+  return variants_.front().rehearsal.time(sections, {}).seconds;
+}
+
 Solution Search::describe(const Variant& variant, const Picks& picks) const {
   const Load load = total(variant.choices, picks);
+  const Timing timing = time_of(variant, picks);
   Picks kept = picks;
   Solution solution{
       .sections{},
@@ -156,37 +174,53 @@ Solution Search::describe(const Variant& variant, const Picks& picks) const {
       .chunks{},
       .peak = static_cast<Bytes>(*std::max_element(load.bytes.begin(), load.bytes.end() - 1)),
       .host_bytes = static_cast<Bytes>(load.bytes.back()),
-      .seconds = load.step_seconds()};
+      .seconds = timing.seconds,
+      .waits_for_host = timing.waiting_for_host > kHostBoundShare * timing.seconds};
   for (std::size_t i = 0; i < sections_.size(); ++i) {
     solution.sections.emplace_back(sections_[i].name,
                                    sections_[i].options[std::exchange(kept[i], 0)]);
   }
   for (std::size_t i = 0; i < variant.chunks.size(); ++i)
     solution.chunks.push_back(variant.chunks[i][picks[sections_.size() + i]]);
-  solution.waits_for_host = load.bottleneck(Period::kForward) == Lane::kPython ||
-                            load.bottleneck(Period::kBackward) == Lane::kPython;
-  solution.seconds_with_state_alone = total(variant.choices, kept).step_seconds();
+  solution.seconds_with_state_alone = time_of(variant, kept).seconds;
   return solution;
 }
 
 Solution Search::untouched() const { return describe(variants_.front(), Picks(sections_.size())); }
 
 std::optional<Solution> Search::fastest(Bytes budget, Bytes host_budget, int effort) const {
-  std::vector<std::future<std::optional<Picks>>> running;
-  running.reserve(variants_.size());
-  for (const Variant& variant : variants_) {
-    running.push_back(std::async([=, &variant] {
-      return planner::fastest(with_capacities(variant.choices, budget, host_budget), effort);
-    }));
-  }
-  std::optional<Solution> best;
-  for (std::size_t i = 0; i < running.size(); ++i) {
-    const std::optional<Picks> picks = running[i].get();
-    if (!picks) continue;
-    Solution solution = describe(variants_[i], *picks);
-    if (!best || with_risk(solution) < with_risk(*best)) best = std::move(solution);
-  }
-  return best;
+  struct Candidate {
+    const Variant* variant;
+    Choices choices;
+    std::optional<Picks> picks;
+  };
+  std::vector<Candidate> candidates;
+  candidates.reserve(variants_.size());
+  for (const Variant& variant : variants_)
+    candidates.emplace_back(&variant, with_capacities(variant.choices, budget, host_budget));
+  const auto for_all_at_once = [&](const auto& work) {
+    std::vector<std::future<void>> running;
+    running.reserve(candidates.size());
+    for (Candidate& each : candidates) running.push_back(std::async(work, std::ref(each)));
+    for (auto& each : running) each.get();
+  };
+  const auto ranked_seconds = [&](const Candidate& each) {
+    return risk_of(each.variant->mode) * time_of(*each.variant, *each.picks).seconds;
+  };
+
+  for_all_at_once([&](Candidate& each) { each.picks = planner::fastest(each.choices, effort); });
+  std::erase_if(candidates, [](const Candidate& each) { return !each.picks; });
+  if (candidates.empty()) return std::nullopt;
+  // Waits only add to the lanes' time, so a variant that is slower even by those cannot win.
+  const double to_beat = ranked_seconds(*std::ranges::min_element(candidates, {}, ranked_seconds));
+  for_all_at_once([&](Candidate& each) {
+    const double by_lanes = total(each.choices, *each.picks).step_seconds();
+    if (risk_of(each.variant->mode) * by_lanes > kLaneSlack * to_beat) return;
+    const auto time = [&](const Picks& picks) { return time_of(*each.variant, picks).seconds; };
+    each.picks = refined(each.choices, *each.picks, time, effort / kMovesPerRefiningMove);
+  });
+  const Candidate& best = *std::ranges::min_element(candidates, {}, ranked_seconds);
+  return describe(*best.variant, *best.picks);
 }
 
 Solution Search::leanest(Bytes host_budget) const {

@@ -2,8 +2,7 @@
 // of the model lives, so that a step fits a budget and is as fast as it can be.
 #pragma once
 
-#include "planner/single_gpu/activations.h"
-#include "planner/single_gpu/model_state.h"
+#include "planner/single_gpu/rehearsal.h"
 
 namespace memplan::planner {
 
@@ -16,7 +15,7 @@ struct Solution {
   double seconds = 0;
   // The step's time with the same options for the chunks, but with every activation kept.
   double seconds_with_state_alone = 0;
-  // In the forward or the backward pass, Python is the busiest lane.
+  // The GPU spends a good part of the step waiting for Python to launch kernels.
   bool waits_for_host = false;
 };
 
@@ -38,6 +37,8 @@ class Search {
   [[nodiscard]] const Habits& habits() const { return habits_; }
   // The script as it is: every activation kept, and the model's state left alone.
   [[nodiscard]] Solution untouched() const;
+  // The step's time with these choices for the sections, and the model's state left alone.
+  [[nodiscard]] double seconds_with(const std::map<std::string, SectionChoice>& choices) const;
 
  private:
   // One problem for the annealing. Each mode has its own, since a mode changes all the chunks.
@@ -47,11 +48,13 @@ class Search {
     // Its groups are the sections and then the chunks. Its capacities are the GPU's memory in each
     // interval of the step, and then the host's memory.
     Choices choices;
+    Rehearsal rehearsal;
   };
 
   // Adds two variants of the mode. One keeps every activation, and so does not pay for following
   // the forward pass. The other may recompute and offload.
   void add_variants(std::optional<StateMode> mode);
+  [[nodiscard]] Timing time_of(const Variant& variant, const Picks& picks) const;
   [[nodiscard]] Solution describe(const Variant& variant, const Picks& picks) const;
 
   Timeline timeline_;

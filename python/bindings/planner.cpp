@@ -23,6 +23,11 @@ class Planner {
   }
   py::dict leanest(Bytes host_budget) const { return describe(search_.leanest(host_budget)); }
   py::dict untouched() const { return describe(search_.untouched()); }
+  double seconds_with(const std::map<std::string, std::pair<Keys, Keys>>& sections) const {
+    std::map<std::string, SectionChoice> choices;
+    for (const auto& [name, keys] : sections) choices[name] = {keys.first, keys.second};
+    return search_.seconds_with(choices);
+  }
   bool leaves_gradients_alone() const { return search_.habits().leaves_gradients_alone; }
 
  private:
@@ -79,16 +84,17 @@ std::optional<Picks> choose(const PlainLoad& fixed,
 
 void bind_planner(py::module_& module) {
   py::class_<Planner>(module, "Planner")
-      .def(py::init<const Trace&, const py::object&, const py::object&, bool>(),
+      .def(py::init<const Trace&, const py::object&, const py::object&, bool>(), "trace"_a, "survey"_a, "gpu"_a, "exact"_a,
            py::keep_alive<1, 2>())
       .def("fastest", &Planner::fastest, "budget"_a, "host_budget"_a,
            "effort"_a = kDefaultMovesPerGroup)
       .def("leanest", &Planner::leanest)
       .def("untouched", &Planner::untouched)
+      .def("seconds_with", &Planner::seconds_with)
       .def_property_readonly("leaves_gradients_alone", &Planner::leaves_gradients_alone);
   module.def("choose", choose);
-  module.def("seconds_per_step", [](const Trace& trace, const py::object& gpu) {
-    return Timeline(trace, host_slowness(to_profile(gpu))).seconds_per_step();
+  module.def("step_seconds", [](const Trace& trace, const py::object& gpu) {
+    return Timeline(trace, host_slowness(to_profile(gpu))).step_seconds();
   });
 }
 

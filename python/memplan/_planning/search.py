@@ -57,7 +57,7 @@ class Planning:
         self._kernels = kernels
         self._settings, self._gpu = tracer.settings, tracer.settings.gpu
         self._notes = [*self._settings.assumptions, *own.trace.assumptions]
-        self._plain_seconds = _core.seconds_per_step(own.trace, self._gpu)
+        self._plain_seconds = self._slowest_step(own)
         expandable = plain.allocator if EXPANDABLE in plain.allocator else EXPANDABLE
         self._allocator = expandable if self._settings.allocator is None else self._settings.allocator
         self._plain_prover = Prover(plain, self._trace, self._trace)
@@ -70,6 +70,10 @@ class Planning:
         traced = tracer.trace(self._program, plan=plan, survey=survey)
         check_same_work(self._plain, traced)
         return traced
+
+    def _slowest_step(self, traced: Traced) -> float:
+        """A plan's time is that of its heaviest step, so this is the one to compare it with."""
+        return max(_core.step_seconds(traced.trace, self._gpu), default=0)
 
     def _plain_peaks(self, allocator: str) -> _core.Peaks:
         return _core.replay(self._own.trace, without_limit(allocator))
@@ -233,7 +237,7 @@ class Planning:
             as_it_is = Finalist.judge(self._without_measures(allocator), self._plain, self._gpu)
             if as_it_is.is_calm or (as_it_is.fits and allocator == self._allocator):
                 as_it_is = dataclasses.replace(as_it_is, plan=self._with_models(as_it_is.plan))
-                seconds = _core.seconds_per_step(self._plain.trace, self._gpu)
+                seconds = self._slowest_step(self._plain)
                 return dataclasses.replace(as_it_is, plan=self._with_figures(as_it_is, seconds))
         return None
 
@@ -310,8 +314,8 @@ class Planning:
         if not chosen.fits:
             needed = format_size(chosen.needed + PAGE)
             raise DoesNotFit(f"These choices need {needed}, and the limit is {format_size(self._limits.device)}.")
-        self._notes.append("The step time leaves out any wait for offloaded activations.")
-        seconds = _core.seconds_per_step(chosen.traced.trace, self._gpu)
+        keys = {each.module: (set(each.recompute), set(each.offload)) for each in plan.sections}
+        seconds = _core.Planner(surveyed.trace, surveyed.survey, self._gpu, exact=True).seconds_with(keys)
         plan = self._with_proof(self._with_figures(chosen, seconds), surveyed.prover)
         drop = plan.unplanned.peak_reserved - plan.predicted.peak_reserved - sum(row.saves for row in plan.measures)
         summary = MeasureSummary(f"the choices given for {len(choices)} blocks", drop, seconds - self._plain_seconds)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 from memplan._base.sizes import format_size
 from memplan._formats.gpu_profile import GpuProfile
 from memplan._formats.plan import PlannedOutcome
@@ -127,7 +128,7 @@ def build_report(
         phases=run.phases if is_same_scenario and not planned.seconds_per_step else [],
         caught_out_of_memory=run.caught_shortages,
         seconds_per_step=planned.seconds_per_step
-        or (None if run.has_repeats else _core.seconds_per_step(trace, gpu) or None),
+        or (None if run.has_repeats else statistics.fmean(_core.step_seconds(trace, gpu) or [0]) or None),
         retries=peaks["retries"],
         failure=failure,
         needed=needed,
