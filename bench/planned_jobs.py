@@ -50,12 +50,10 @@ STACKS = {
 BUDGETS = FITTED | UNFITTED | STACKS
 # The first budget of these is also planned in memplan's arena.
 IN_THE_ARENA = ("llama_1b_bf16", "gpt2_varying_length", "resnet50_fp32", "mixtral_small", "liger_llama")
-# These are also planned with room to spare, and that plan is timed against no plan.
-WITH_ROOM = {"qwen3_bf16": 6.0, "densenet121_autocast": 6.0, "gpt2_varying_length": 16.0, "compiled_llama": 14.0}
-UNPLANNED = ".unplanned"
 FIGURES = ("peak_reserved", "seconds_per_step")
 # Starting a job takes longer than timing it, so this many start at once, within this much of the GPU.
-WAVE, WAVE_BYTES = 14, 60 << 30
+WAVE, WAVE_BYTES = 17, 60 << 30
+ROUNDS = 3
 
 
 def plan(folder: Path, gpu: str, jobs: list[str]) -> None:
@@ -72,7 +70,6 @@ def plan(folder: Path, gpu: str, jobs: list[str]) -> None:
 
     cases = [(job, budget, "") for job in jobs or BUDGETS for budget in BUDGETS[job]]
     cases += [(job, BUDGETS[job][0], "-arena") for job in jobs or BUDGETS if job in IN_THE_ARENA]
-    cases += [(job, WITH_ROOM[job], "-room") for job in jobs or BUDGETS if job in WITH_ROOM]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         for line in pool.map(make, cases):
             print(line, flush=True)
@@ -82,34 +79,34 @@ def job_of(path: Path) -> str:
     return path.stem.partition("-")[0]
 
 
-def run_one(path: Path, started: Barrier, turn: Lock, timed: Barrier) -> dict[str, Any]:
+def run_one(path: Path, barrier: Barrier, turn: Lock) -> dict[str, Any]:
     sys.path.insert(0, str(SCRIPT.parent))
     import turns
-    from memplan._base.scripts import run_as_main
     from memplan._executor.startup import run_planned
 
     # A plan allows for the memory that compiling takes, which a warm cache would save.
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.mkdtemp()
-    barriers = [timed, started]
+    # All jobs meet before each round, and after the last.
+    meetings = [barrier] * (ROUNDS + 1)
 
     @contextlib.contextmanager
     def alone() -> Iterator[None]:
-        barriers.pop().wait()
+        meetings.pop().wait()
         with turn:
             yield
-        barriers.pop().wait()
+        if len(meetings) == 1:
+            meetings.pop().wait()
 
-    turns.alone = alone
+    turns.alone, turns.rounds = alone, ROUNDS
     try:
         with contextlib.redirect_stdout(io.StringIO()) as output:
-            command = [str(SCRIPT), job_of(path)]
-            run_as_main(command) if path.suffix == UNPLANNED else run_planned(path, command)
+            run_planned(path, [str(SCRIPT), job_of(path)])
         return json.loads(output.getvalue().splitlines()[-1])
     except Exception as error:
         return {"error": repr(error)[:400]}
     finally:
-        while barriers:
-            barriers.pop().wait()
+        while meetings:
+            meetings.pop().wait()
 
 
 def waves_of(plans: dict[Path, Any]) -> Iterator[list[Path]]:
@@ -126,7 +123,7 @@ def waves_of(plans: dict[Path, Any]) -> Iterator[list[Path]]:
 def measure(plans: dict[Path, Any]) -> Iterator[tuple[Path, dict[str, Any]]]:
     with multiprocessing.Manager() as manager, fresh_processes(WAVE, "torchvision", "timm") as pool:
         for wave in waves_of(plans):
-            signals = manager.Barrier(len(wave)), manager.Lock(), manager.Barrier(len(wave))
+            signals = manager.Barrier(len(wave)), manager.Lock()
             runs = [pool.submit(run_one, path, *signals) for path in wave]
             yield from ((path, each.result()) for path, each in zip(wave, runs, strict=True))
 
@@ -134,22 +131,15 @@ def measure(plans: dict[Path, Any]) -> Iterator[tuple[Path, dict[str, Any]]]:
 def run(folder: Path) -> None:
     os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
     plans = {path: json.loads(path.read_text()) for path in sorted(folder.glob("*.json"))}
-    plans |= {path.with_suffix(UNPLANNED): plan for path, plan in plans.items() if path.stem.endswith("-room")}
     errors: dict[Path, list[float]] = {}
-    seconds: dict[Path, float] = {}
     with (folder / "measured.jsonl").open("w") as log:
         for path, found in measure(plans):
             print(json.dumps({"plan": path.name} | found), file=log, flush=True)
-            if "error" not in found and path.stem.endswith("-room"):
-                seconds[path] = found["seconds_per_step"]
-            elif "error" not in found:
+            if "error" not in found:
                 errors[path] = [plans[path]["predicted"][key] / found[key] - 1 for key in FIGURES if found[key]]
             print(f"{path.stem:32}", *(f"{each:+8.2%}" for each in errors.get(path, ())), *found.values(), flush=True)
-    print(f"{len(errors) + len(seconds)} of {len(plans)} ran")
-    for path in seconds:
-        if path.suffix != UNPLANNED and (plain := seconds.get(path.with_suffix(UNPLANNED))):
-            print(f"{job_of(path)} with room to spare: {seconds[path] / plain - 1:+.1%} against no plan")
-    for name, jobs in (("all", BUDGETS), ("not fitted to", UNFITTED | STACKS), ("stacks", STACKS)):
+    print(f"{len(errors)} of {len(plans)} ran")
+    for name, jobs in (("all", BUDGETS), ("stacks", STACKS)):
         for i, key in enumerate(FIGURES):
             if sizes := [abs(found[i]) for path, found in errors.items() if job_of(path) in jobs and found[i:]]:
                 print(f"{name}, {key}: median error {statistics.median(sizes):.2%}, worst {max(sizes):.2%}")

@@ -4,17 +4,17 @@
 
 namespace memplan::planner::python {
 
-inline constexpr double kFollowOp = 3e-6;          // to follow one op of the forward pass
-inline constexpr double kSave = 9e-6;              // to take over one saved tensor
-inline constexpr double kUnpack = 6e-6;            // to hand it to the backward pass
-inline constexpr double kPrepareRecompute = 6e-6;  // to note how to make one value again
-inline constexpr double kRecompute = 25e-6;        // to make it again
-inline constexpr double kReplayShare = 0.5;        // and this share of its first launch's time
-inline constexpr double kOffload = 70e-6;          // to send one activation away, or to fetch it
-inline constexpr double kCopy = 60e-6;             // to start one copy
-inline constexpr double kUpdateChunk = 250e-6;     // to update a chunk
-inline constexpr double kUpdateTensor = 55e-6;     // and for each tensor in it
-inline constexpr double kUnfusedShare = 1;
-inline constexpr double kPageWeight = 220e-6;      // to use one weight on the host, in each pass
+inline constexpr double kFollowOp = 11e-6;          // to follow one op of the forward pass
+inline constexpr double kSave = 18e-6;              // to take over one saved tensor
+inline constexpr double kUnpack = 2.9e-6;            // to hand it to the backward pass
+inline constexpr double kPrepareRecompute = 4e-6;  // to note how to make one value again
+inline constexpr double kRecompute = 6.4e-6;        // to make it again
+inline constexpr double kReplayShare = 0.18;        // and this share of its first launch's time
+inline constexpr double kOffload = 46e-6;          // to send one activation away, or to fetch it
+inline constexpr double kCopy = 34e-6;             // to start one copy
+inline constexpr double kUpdateChunk = 690e-6;     // to update a chunk
+inline constexpr double kUpdateTensor = 34e-6;     // and for each tensor in it
+inline constexpr double kUnfusedShare = 0.26;
+inline constexpr double kPageWeight = 370e-6;      // to use one weight on the host, in each pass
 
 }  // namespace memplan::planner::python

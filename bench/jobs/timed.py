@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import statistics
 import sys
@@ -15,20 +16,25 @@ import workloads
 from jobs import Job
 
 WARM_UP, TIMED = 2, 5
+WORKLOADS = workloads.WORKLOADS | held_out.WORKLOADS | unfitted.WORKLOADS | stacks.WORKLOADS
 
 
 def seconds_per_step(job: Job) -> float:
     # cuDNN builds a kernel when it first meets each shape, and a plan predicts the heaviest step.
     varies = job.steps > 3
     job.timed_steps(job.steps if varies else WARM_UP)
-    with turns.alone():
-        seconds = job.timed_steps(job.steps if varies else TIMED)
-    return max(seconds) if varies else statistics.median(seconds)
+    rounds = []
+    for _ in range(turns.rounds):
+        with turns.alone():
+            rounds.append(job.timed_steps(job.steps if varies else TIMED))
+    if varies:
+        return max(map(statistics.median, zip(*rounds, strict=True)))
+    return statistics.median(itertools.chain(*rounds))
 
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    job = (workloads.WORKLOADS | held_out.WORKLOADS | unfitted.WORKLOADS | stacks.WORKLOADS)[sys.argv[1]]()
+    job = WORKLOADS[sys.argv[1]]()
     # A trainer's own loop is not timed.
     seconds = seconds_per_step(job) if isinstance(job, Job) else None
     if seconds is None:

@@ -5,5 +5,6 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable
 
-# A benchmark replaces it.
+# A benchmark replaces both. A host's speed drifts, so it gives each job several turns.
+rounds = 1
 alone: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext

@@ -13,7 +13,8 @@ namespace {
 constexpr std::size_t kMostCuts = 400;
 // A larger gradient moves the peak so much that an interval starts where it is complete.
 constexpr Bytes kLargeGradient = 256 * kMiB;
-// The numbers of slots to try: enough to load weights ahead, and the fewest, to save memory.
+// The numbers of slots to try. More load weights further ahead, and fewer save memory.
+constexpr int kMostSlots = 6;
 constexpr int kAmpleSlots = 4;
 constexpr int kFewestSlots = 2;
 // Hosts differ more in their copies than GPUs do in their kernels, so a plan that relies on copies
@@ -24,7 +25,7 @@ constexpr double kStreamingRisk = 0.02;
 // And this where weights may live there too.
 constexpr double kPagingRisk = 0.01;
 // A rehearsal takes longer to time than the lanes, so it gets one move for this many of theirs.
-constexpr int kMovesPerRefiningMove = 10;
+constexpr int kMovesPerRefiningMove = 5;
 // The lanes guess at the waits for offloaded activations, and may be too high by this factor.
 constexpr double kLaneSlack = 1.02;
 // The host is said to limit a step if the GPU waits for it during this share of the time.
@@ -115,7 +116,7 @@ Search::Search(const Trace& trace, const Survey& survey, const GpuProfile& gpu, 
                  .cpu_updates = !exact && survey.may_update_on_cpu && habits_.leaves_weights_alone,
                  .moves_gradients = survey.may_move_gradients};
   for (const auto& [streams, slots] :
-       {std::pair(false, 0), {true, 0}, {true, kAmpleSlots}, {true, kFewestSlots}}) {
+       {std::pair(false, 0), {true, 0}, {true, kMostSlots}, {true, kAmpleSlots}, {true, kFewestSlots}}) {
     mode.streams = streams && survey.may_stream_state;
     mode.slots = slots;
     add_variants(mode);

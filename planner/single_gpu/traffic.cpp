@@ -10,8 +10,8 @@ namespace memplan::planner {
 namespace {
 
 // The shares of the link's rates that copies reach beside kernels, in one direction and in both.
-constexpr double kOneWayShare = 0.95;
-constexpr double kBothWaysShare = 0.95;
+constexpr double kOneWayShare = 0.97;
+constexpr double kBothWaysShare = 0.97;
 
 }  // namespace
 

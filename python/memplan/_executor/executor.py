@@ -126,12 +126,12 @@ class Executor:
 
     def out_of_reach(self, model: nn.Module) -> set[int]:
         """A measure inside one of the script's compiled modules would break its graph."""
-        if not self.plan.script_compiles:
-            return set()
-        # A compiled function may call any module, and a plan with no measures was predicted from the plain run.
-        return (
-            compiled_parts(model) if self.needs_tape() or self.plan.changes_the_run else set(map(id, model.modules()))
-        )
+        if self.needs_tape() or self.plan.changes_the_run:
+            return compiled_parts(model) if self.plan.script_compiles else set()
+        # A plan with no measures only checks the inputs, and not even those if a compiled function may call the model.
+        paths = () if self.plan.script_compiles else self.plan.inputs
+        name = self._trees[model].name
+        return {id(module) for path, module in model.named_modules(prefix=name) if path not in paths}
 
     def _follow_changes(self, model: nn.Module) -> None:
         """A module that the script has put in another's place takes over the measures for that path."""

@@ -23,6 +23,9 @@ _MOST_FINALISTS = 6
 _HARMLESS_RETRIES = 2
 # A plan with more retries than that is ranked as if it took this many times as long.
 _SLOWDOWN_BY_RETRIES = 2
+# What one retry costs a step, as timed for jobs of 1 to 3 GiB on an H200: pages are unmapped, and mapped again.
+_RETRY_SECONDS = 0.004
+_REPEATED_STEPS = 2
 # A solution whose live bytes pass the cap by this factor is not worth a trace.
 _HOPELESS = 1.15
 # A second finalist is traced only if it may take less than this share of the first one's time.
@@ -39,12 +42,22 @@ class Finalist:
     traced: Traced
     predicted: _core.Prediction  # under the plan's cap
     unlimited: int  # what it would reserve with no cap
+    retries_per_step: float  # once its steps repeat
     survey: Survey | None = None  # that it came from, if it is the leanest
 
     @staticmethod
     def judge(plan: PlanData, traced: Traced, gpu: GpuProfile) -> Finalist:
-        predicted = _core.predict(traced.trace, scenario_for(gpu, plan.allocator, plan.cap))
-        return Finalist(plan, traced, predicted, _core.replay(traced.trace, without_limit(plan.allocator))["reserved"])
+        capped = scenario_for(gpu, plan.allocator, plan.cap)
+        predicted, recurring = _core.predict(traced.trace, capped), 0.0
+        if retries := predicted["peaks"]["retries"]:
+            later = _core.replay(traced.trace.with_last_step_repeated(_REPEATED_STEPS), capped)["retries"]
+            recurring = max(0, later - retries) / _REPEATED_STEPS
+        unlimited = _core.replay(traced.trace, without_limit(plan.allocator))["reserved"]
+        return Finalist(plan, traced, predicted, unlimited, recurring)
+
+    @property
+    def retry_seconds(self) -> float:
+        return self.retries_per_step * _RETRY_SECONDS
 
     @property
     def fits(self) -> bool:
@@ -53,7 +66,7 @@ class Finalist:
     @property
     def is_calm(self) -> bool:
         """Whether it fits without the allocator emptying its cache again and again."""
-        return self.fits and self.predicted["peaks"]["retries"] <= _HARMLESS_RETRIES
+        return self.fits and not self.retries_per_step and self.predicted["peaks"]["retries"] <= _HARMLESS_RETRIES
 
     @property
     def needed(self) -> int:

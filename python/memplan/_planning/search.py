@@ -36,6 +36,10 @@ _LOGIT_SHARES = (1 / 32, 1 / 8, 1 / 4)
 _MOST_LOGIT_BYTES = 1 << 30
 # While the chunked loss costs more than this share of a step, the next share is tried.
 _COSTLY_LOSS = 0.05
+_RETRY_NOTE = (
+    "The allocator empties its cache in every step to stay within the budget. That takes time, which a slightly larger "
+    "budget or `--allocator compacting` may save."
+)
 
 _Result = TypeVar("_Result")
 
@@ -159,15 +163,16 @@ class Planning:
             peak_allocated=peaks["allocated"],
             peak_reserved=peaks["reserved"],
             host_bytes=host_bytes,
-            seconds_per_step=seconds,
+            seconds_per_step=seconds + best.retry_seconds,
         )
+        retrying = [_RETRY_NOTE] if best.retries_per_step else []
         unplanned = Outcome(peak_reserved=before, seconds_per_step=self._plain_seconds)
         return replace(
             plan,
             predicted=predicted,
             unplanned=unplanned,
             measures=measures,
-            assumptions=list(dict.fromkeys(self._notes)),
+            assumptions=[*dict.fromkeys(self._notes), *retrying],
         )
 
     def _curve(self, best: Confirmed) -> list[CurvePoint]:
@@ -318,5 +323,6 @@ class Planning:
         seconds = _core.Planner(surveyed.trace, surveyed.survey, self._gpu, exact=True).seconds_with(keys)
         plan = self._with_proof(self._with_figures(chosen, seconds), surveyed.prover)
         drop = plan.unplanned.peak_reserved - plan.predicted.peak_reserved - sum(row.saves for row in plan.measures)
-        summary = MeasureSummary(f"the choices given for {len(choices)} blocks", drop, seconds - self._plain_seconds)
+        cost = seconds + chosen.retry_seconds - self._plain_seconds
+        summary = MeasureSummary(f"the choices given for {len(choices)} blocks", drop, cost)
         return dataclasses.replace(chosen, plan=replace(plan, measures=[*plan.measures, summary]))

@@ -94,7 +94,8 @@ def summaries_of(
         rows.insert(0, MeasureSummary(", and ".join(rewrites), unplanned_peak - untouched["peak"], 0))
     if not rows:
         return plan.measures
-    rows[0] = replace(rows[0], seconds=solution["seconds"] - before - sum(row.seconds for row in rows[1:]))
+    after = plan.predicted.seconds_per_step or 0
+    rows[0] = replace(rows[0], seconds=after - before - sum(row.seconds for row in rows[1:]))
     drop = plan.unplanned.peak_reserved - plan.predicted.peak_reserved - sum(row.saves for row in plan.measures)
     savings = list(map(int, _shares(drop, [max(0, row.saves) for row in rows])))
     savings[savings.index(max(savings, key=abs))] += drop - sum(savings)
