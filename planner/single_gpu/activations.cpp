@@ -18,8 +18,10 @@ struct Context {
 Context context_of(const Step& step, const Packing& packing, const SectionRun& run,
                    const SectionRun& next) {
   Context context{step, packing, run, next, prices_of(run, step.timeline)};
-  if (!run.is_last)
-    context.prices.cover_seconds = step.timeline.seconds_between(next.begin, next.end);
+  if (!run.is_last) {
+    context.prices.cover_seconds = std::max(step.timeline.device_seconds(next.begin, next.end),
+                                            step.timeline.host_seconds(next.begin, next.end));
+  }
   return context;
 }
 

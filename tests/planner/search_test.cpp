@@ -46,7 +46,8 @@ TEST(Search, TheUntouchedJobHasItsOwnPeakAndTime) {
   const Solution untouched = search_of(job).untouched();
   // Four layers' weights, state and saved tensors, and the first gradient.
   EXPECT_EQ(untouched.peak, (4 * (16 + 32 + 72) + 16) * kMiB);
-  EXPECT_NEAR(untouched.seconds, 4 * (2.05e-3 + 4e-3 + 0.5e-3), 1e-12);
+  const double first_launch = host_seconds_of(job.trace()).front();
+  EXPECT_NEAR(untouched.seconds, first_launch + 4 * (2.05e-3 + 4e-3 + 0.5e-3), 1e-12);
   EXPECT_EQ(untouched.host_bytes, 0);
   EXPECT_FALSE(untouched.mode);
   EXPECT_FALSE(untouched.waits_for_host);
@@ -56,7 +57,9 @@ TEST(Search, ShortKernelsWaitForTheHost) {
   const ToyJob job({.layers = {{.product_nanoseconds = 2000, .gelu_nanoseconds = 1000}}});
   const Solution untouched = search_of(job).untouched();
   EXPECT_TRUE(untouched.waits_for_host);
-  EXPECT_NEAR(untouched.seconds, 4 * 20e-6 + 105e-6, 1e-12);
+  const Step step = job.step();
+  // The update's kernel runs after the last launch.
+  EXPECT_NEAR(untouched.seconds, step.timeline.host_seconds(step.begin, step.end) + 1e-6, 1e-12);
 }
 
 TEST(Search, WithRoomToSpareAnExactPlanChangesNothing) {
@@ -77,7 +80,9 @@ TEST(Search, ASmallShortfallIsMetByRecomputingOneCheapOp) {
   for (const auto& [name, option] : found.sections)
     recomputed.insert(recomputed.end(), option.recompute.begin(), option.recompute.end());
   EXPECT_EQ(recomputed, std::vector<std::string>{"gelu"});
-  EXPECT_NEAR(found.seconds, untouched.seconds + 54e-6, 1e-12);
+  // The first kernel also waits while the executor follows the first layer.
+  const double following = following_seconds(job.step(), job.survey.runs.back()).forward;
+  EXPECT_NEAR(found.seconds, untouched.seconds + 50e-6 + following, 1e-12);
   EXPECT_NEAR(found.seconds_with_state_alone, untouched.seconds, 1e-12);
 }
 
@@ -121,8 +126,8 @@ TEST(Search, KeepsBothBudgetsAndMoreMemoryIsNeverMuchSlower) {
       const Solution found = search.fastest(budget, host_budget, kToyEffort).value();
       EXPECT_LE(found.peak, budget) << seed;
       EXPECT_LE(found.host_bytes, host_budget) << seed;
-      // A plan that copies must win by up to 7.2%, so a simpler one can be that much slower.
-      EXPECT_LE(found.seconds, 1.08 * best) << seed;
+      // A plan that copies must win by up to 3.2%, so a simpler one can be that much slower.
+      EXPECT_LE(found.seconds, 1.04 * best) << seed;
       best = std::min(best, found.seconds);
     }
     EXPECT_LE(best, untouched.seconds * (1 + 1e-9)) << seed;

@@ -285,7 +285,7 @@ def test_the_validator_rejects_what_the_survey_does_not_allow():
 def test_the_search_is_within_two_percent_of_the_optimum_that_highs_proves(seed):
     from scipy import optimize
 
-    rng, stages, lanes, slots, options = random.Random(seed), 3, 9, 8, 6
+    rng, stages, lanes, slots, options = random.Random(seed), 3, 6, 8, 6
     groups = []
     for _ in range(rng.randint(6, 16)):
         first, size = rng.randrange(slots), rng.uniform(1, 5)

@@ -148,6 +148,21 @@ TEST_P(Stress, AChunkStoreEvictsTheChunkNeededLast) {
   EXPECT_EQ(store.traffic().write_backs, 0);
 }
 
+TEST_P(Stress, AChunkStoreThatPrefetchesWritesBackBeforeItEvicts) {
+  const Stream stream(device());
+  ChunkStore store(device(), kChunk, 6, allocate_gpu(device(), 4 * kChunk));
+  store.set_order({0, 1, 2, 3, 4, 5}, 1);
+  for (const std::size_t chunk : {0, 0, 1}) {
+    EXPECT_EQ(store.traffic().write_backs, 0);
+    store.acquire(chunk, stream);
+    store.release(chunk, stream, chunk == 0);
+  }
+  EXPECT_TRUE(store.is_resident(0));
+  EXPECT_EQ(store.traffic().write_backs, 1);
+  store.evict(0);
+  EXPECT_EQ(store.traffic().write_backs, 1);
+}
+
 MEMPLAN_ON_BOTH_DEVICES(Stress);
 
 }  // namespace

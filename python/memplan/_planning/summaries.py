@@ -85,7 +85,12 @@ def summaries_of(
     `untouched` is the survey's own program, with nothing recomputed or moved. Measures free memory at different moments
     of the step, so the drop in the peak is shared out among them by the bytes that each frees.
     """
-    before, with_state = plan.unplanned.seconds_per_step or 0, solution["seconds_with_state_alone"]
+    before, recomputing = (
+        plan.unplanned.seconds_per_step or 0,
+        sum(s["recompute_seconds"] for s in solution["sections"]),
+    )
+    # Recomputation is charged its own time even where it hides copies, which are then charged the rest.
+    with_state = min(solution["seconds_with_state_alone"], max(untouched["seconds"], solution["seconds"] - recomputing))
     rows = [
         *_activations(solution["sections"], solution["seconds"] - with_state),
         *_state(solution, with_state - untouched["seconds"]),

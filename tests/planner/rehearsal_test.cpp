@@ -1,0 +1,129 @@
+#include "planner/single_gpu/rehearsal.h"
+
+#include <gtest/gtest.h>
+
+#include <random>
+
+#include "planner/single_gpu/traffic.h"
+#include "tests/planner/toy_job.h"
+
+namespace memplan::planner {
+namespace {
+
+// The toy GPU takes 20 GB/s in, 10 out and 25 in all, of which copies reach nearly all.
+constexpr double kNearly = 0.06;
+constexpr Bytes kGB = 1'000'000'000;
+
+TEST(Traffic, CopiesQueueInEachDirectionAndShareALimit) {
+  Traffic traffic(toy_gpu());
+  EXPECT_NEAR(traffic.fetch(20 * kGB, 0), 1, kNearly);
+  EXPECT_NEAR(traffic.fetch(20 * kGB, 0), 2, 2 * kNearly);
+  EXPECT_NEAR(traffic.send(15 * kGB, 0), 55.0 / 25, 2 * kNearly);
+  EXPECT_NEAR(traffic.send(10 * kGB, 10), 11, kNearly);
+  EXPECT_EQ(traffic.fetch(0, 0.5), 0.5);
+}
+
+// The time for a forward and a backward pass over chunks that each take 1 s to load.
+double seconds_through_slots(std::size_t chunks, std::size_t slots, double seconds_per_use) {
+  std::vector<std::size_t> order;
+  for (std::size_t i = 0; i < 2 * chunks - 1; ++i)
+    order.push_back(i < chunks ? i : 2 * chunks - 2 - i);
+  Traffic traffic(toy_gpu());
+  Slots store(traffic, 20 * kGB, slots, order);
+  double now = 0;
+  for (const std::size_t chunk : order) now = store.use(chunk, now) + seconds_per_use;
+  return now;
+}
+
+TEST(Slots, LoadsHideBehindLongWorkAndHoldUpShortWork) {
+  EXPECT_DOUBLE_EQ(seconds_through_slots(10, 4, 2), 19 * 2);
+  // At each turn, the slots hold the next four chunks already.
+  EXPECT_NEAR(seconds_through_slots(10, 4, 0), 2 * (10 - 4), 12 * kNearly);
+  EXPECT_EQ(seconds_through_slots(4, 4, 0), 0);
+}
+
+TEST(Slots, AChunkThatTheCpuRewritesIsLoadedAfterThat) {
+  Traffic traffic(toy_gpu());
+  Slots store(traffic, 20 * kGB, 2, {0, 1});
+  store.rewrite_on_host(1, 5);
+  EXPECT_EQ(store.use(0, 0), 0);
+  EXPECT_NEAR(store.use(1, 0), 6, kNearly);
+}
+
+// A toy job's step, with every activation kept unless a test picks otherwise.
+struct Rehearsed {
+  Rehearsed(ToyScript script, StateMode state_mode) : job(std::move(script)), mode(state_mode) {
+    for (std::size_t i = 0; i < packing.chunks.size(); ++i)
+      options.push_back(chunk_options(step, packing, i, mode, habits));
+  }
+
+  [[nodiscard]] double seconds(const Picks& chunk_picks, const Picks& section_picks = {}) const {
+    std::vector<const SectionOption*> picked_sections(sections.size());
+    std::vector<const ChunkOption*> chunks(options.size());
+    for (std::size_t i = 0; i < sections.size(); ++i)
+      picked_sections[i] = &sections[i].options.at(section_picks.empty() ? 0 : section_picks[i]);
+    for (std::size_t i = 0; i < options.size(); ++i) chunks[i] = &options[i].at(chunk_picks.at(i));
+    return Rehearsal(step, sections, packing, habits, mode).time(picked_sections, chunks).seconds;
+  }
+
+  ToyJob job;
+  StateMode mode;
+  Step step = job.step();
+  Packing packing = pack(step);
+  Habits habits = habits_of(step);
+  std::vector<SectionOptions> sections = activation_options(step, packing);
+  std::vector<std::vector<ChunkOption>> options;
+};
+
+TEST(Rehearsal, StateOnTheHostCostsLessWhenItsChunksAreSpreadOut) {
+  // A chunk's state takes 6.7 ms to leave, and a layer's backward pass lasts 4.5 ms.
+  const Rehearsed job({.layers = std::vector<ToyLayer>(10, {.weight = 32 * kMiB})},
+                      {.in_backward = true, .streams = true});
+  const double resident = job.seconds(Picks(10, 0));
+  EXPECT_NEAR(job.seconds({0, 0, 1, 0, 0, 1, 0, 0, 1, 0}), resident, 1e-4);
+  EXPECT_GT(job.seconds({0, 0, 0, 0, 1, 1, 1, 0, 0, 0}), resident + 4e-3);
+}
+
+TEST(Rehearsal, TheStepWaitsForACpuUpdateThatNothingHides) {
+  const Rehearsed job({}, {.in_backward = true, .streams = true, .fused = true, .cpu_updates = true});
+  const double resident = job.seconds({0, 0, 0, 0});
+  const double on_cpu = update_seconds(job.step, job.packing, job.packing.chunks[0], job.mode).cpu;
+  ASSERT_TRUE(job.options[0].at(2).cpu_update());
+  // The first layer's gradients are the last to be ready.
+  EXPECT_GT(job.seconds({2, 0, 0, 0}), resident + on_cpu);
+  EXPECT_LT(job.seconds({0, 0, 0, 2}), resident);
+}
+
+TEST(Rehearsal, NoStepIsShorterThanItsKernelsOrItsCopies) {
+  for (std::uint64_t seed = 0; seed < 40; ++seed) {
+    std::mt19937_64 random(seed);
+    const ToyScript script = random_toy_script(seed);
+    const Rehearsed job(script, {.in_backward = script.micro_batches == 1 && seed % 2 == 0,
+                                 .streams = true,
+                                 .slots = 2 + static_cast<int>(seed % 3),
+                                 .cpu_updates = true});
+    Picks chunks;
+    Picks sections;
+    double kernels = job.step.timeline.device_seconds(job.step.begin, job.step.update_begin);
+    Bytes sent = 0;
+    for (const SectionOptions& section : job.sections) {
+      const SectionOption& option =
+          section.options[sections.emplace_back(random() % section.options.size())];
+      sent += option.offloaded_bytes;
+      for (const RunWork& run : option.runs) {
+        for (const Rerun& rerun : run.reruns) kernels += rerun.kernels.after({-HUGE_VAL, 0}).device;
+      }
+    }
+    for (std::size_t i = 0; i < job.options.size(); ++i) {
+      const ChunkOption& option = job.options[i][chunks.emplace_back(random() % job.options[i].size())];
+      if (option.state_on_host && !option.cpu_update()) sent += job.packing.chunks[i].state;
+    }
+    const double seconds = job.seconds(chunks, sections);
+    EXPECT_GE(seconds, kernels) << seed;
+    EXPECT_GE(seconds, static_cast<double>(sent) / 10e9) << seed;
+    EXPECT_LT(seconds, 10) << seed;
+  }
+}
+
+}  // namespace
+}  // namespace memplan::planner
