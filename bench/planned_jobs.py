@@ -53,7 +53,7 @@ IN_THE_ARENA = ("llama_1b_bf16", "gpt2_varying_length", "resnet50_fp32", "mixtra
 FIGURES = ("peak_reserved", "seconds_per_step")
 # Starting a job takes longer than timing it, so this many start at once, within this much of the GPU.
 WAVE, WAVE_BYTES = 17, 60 << 30
-ROUNDS = 3
+ROUNDS = 8
 
 
 def plan(folder: Path, gpu: str, jobs: list[str]) -> None:

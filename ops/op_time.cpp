@@ -14,6 +14,8 @@ namespace {
 constexpr double kLaunchSeconds = 3.5e-6;
 // The share of the GPU's peak rate, of arithmetic or of memory, that a well-tuned kernel reaches.
 constexpr double kTunedShare = 0.94;
+// 16-bit products draw so much power that the GPU slows its clock during a long step.
+constexpr double kSustainedShare = 0.9;
 // Tensor cores run TF32 at this share of their 16-bit rate. Plain fp32 arithmetic runs at the next.
 constexpr double kTf32Speed = 0.5;
 constexpr double kFp32Speed = 0.061;
@@ -163,7 +165,7 @@ OpTime matrix_product(const Kernel& kernel) {
   const std::int64_t columns = right.size(-1);
   const double flops = 2 * count(left) * static_cast<double>(columns);
   if (flops == 0) return {};
-  double share = kTunedShare * kernel.speed_of(left.dtype);
+  double share = is_half(left.dtype) ? kSustainedShare : kTunedShare * kernel.speed_of(left.dtype);
   if (item_bytes(left.dtype) == 1) share *= 1.5;
   // The fast 16-bit kernels load 8 elements at a time. Others take pairs, or single ones.
   const auto loads = [&](std::int64_t elements) {
@@ -190,9 +192,8 @@ double batch_norm(const Kernel& kernel) {
 
 double softmax(const Kernel& kernel) {
   const TensorSpec& input = kernel.operand(0);
-  const auto row = static_cast<double>(input.size(kernel.call.arguments
-                                                      .at(kernel.is_backward() ? 2 : 1)
-                                                      .integer()));
+  const auto row = static_cast<double>(
+      input.size(kernel.call.arguments.at(kernel.is_backward() ? 2 : 1).integer()));
   // A row that is too long for registers is read several times, by one block.
   const double traffic = kernel.read + kernel.made;
   return row <= 2048 ? kernel.moving(traffic, 0.85)

@@ -8,28 +8,28 @@ namespace memplan::planner {
 namespace {
 
 // Launching an ordinary op, in the forward pass and in the backward pass.
-constexpr double kForwardOpSeconds = 20e-6;
-constexpr double kBackwardOpSeconds = 21e-6;
+constexpr double kForwardOpSeconds = 25e-6;
+constexpr double kBackwardOpSeconds = 24e-6;
 // An op that only allocates, as a cast does before its copy.
-constexpr double kAllocationSeconds = 12e-6;
+constexpr double kAllocationSeconds = 6.8e-6;
 // Added where the script's own checkpointing runs it again.
-constexpr double kCheckpointedOpSeconds = 16e-6;
+constexpr double kCheckpointedOpSeconds = 34e-6;
 // Added for the first op of a module's call.
-constexpr double kModuleCallSeconds = 3.9e-6;
+constexpr double kModuleCallSeconds = 2.8e-6;
 // Added for an op that goes through cuBLAS, and for those that go through cuDNN.
 constexpr double kProductSeconds = 9.5e-6;
-constexpr double kConvolutionSeconds = 32e-6;
-constexpr double kAttentionSeconds = 230e-6;
-constexpr double kNormSeconds = 12e-6;
+constexpr double kConvolutionSeconds = 25e-6;
+constexpr double kAttentionSeconds = 180e-6;
+constexpr double kNormSeconds = 10e-6;
 // Added for a kernel that Python launches, as Triton's and bitsandbytes' are.
-constexpr double kTritonSeconds = 300e-6;
-constexpr double kPythonKernelSeconds = 35e-6;
+constexpr double kTritonSeconds = 260e-6;
+constexpr double kPythonKernelSeconds = 15e-6;
 // Entering a compiled function, and launching each kernel inside it.
-constexpr double kCompiledCallSeconds = 330e-6;
-constexpr double kCompiledKernelSeconds = 13e-6;
+constexpr double kCompiledCallSeconds = 380e-6;
+constexpr double kCompiledKernelSeconds = 20e-6;
 // An optimizer's op on lists of tensors costs a fixed part and a part for each tensor.
-constexpr double kListOpSeconds = 230e-6;
-constexpr double kListOperandSeconds = 2.2e-6;
+constexpr double kListOpSeconds = 150e-6;
+constexpr double kListOperandSeconds = 1.6e-6;
 
 bool is_compiled(std::string_view op) { return op.starts_with("inductor::"); }
 

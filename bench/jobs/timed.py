@@ -15,7 +15,7 @@ import unfitted
 import workloads
 from jobs import Job
 
-WARM_UP, TIMED = 2, 5
+WARM_UP, TIMED = 2, 2
 WORKLOADS = workloads.WORKLOADS | held_out.WORKLOADS | unfitted.WORKLOADS | stacks.WORKLOADS
 
 

@@ -6,5 +6,5 @@ import contextlib
 from collections.abc import Callable
 
 # A benchmark replaces both. A host's speed drifts, so it gives each job several turns.
-rounds = 1
+rounds = 2
 alone: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext

@@ -36,13 +36,14 @@ std::vector<Rerun> reruns_of(const Context& context, const ChoiceEffect& effect)
   for (const std::size_t index : effect.replayed) {
     const SurveyOp& op = context.run.ops[index];
     for (std::int64_t kernel = op.first_kernel; kernel < op.end_kernel; ++kernel) {
-      for (const AllocationId id : operands_of(timeline.trace(), static_cast<std::size_t>(kernel))) {
+      for (const AllocationId id :
+           operands_of(timeline.trace(), static_cast<std::size_t>(kernel))) {
         const auto chunk = context.packing.pageable_chunk_of.find(id);
         if (chunk != context.packing.pageable_chunk_of.end()) reruns.push_back({chunk->second, {}});
       }
       if (reruns.empty()) reruns.emplace_back();
       reruns.back().kernels.launch(relaunch_seconds(context.step, kernel),
-                                    timeline.kernel_seconds(kernel, kernel + 1));
+                                   timeline.kernel_seconds(kernel, kernel + 1));
     }
   }
   return reruns;
@@ -69,8 +70,8 @@ void add_run(const Context& context, SectionOption& option) {
       cost.holds.push_back({life.end, need.until, life.bytes});
     }
   }
-  const RunWork& work = option.runs.emplace_back(effect.offloaded_bytes, effect.host,
-                                                 reruns_of(context, effect));
+  const RunWork& work =
+      option.runs.emplace_back(effect.offloaded_bytes, effect.host, reruns_of(context, effect));
   for (const Rerun& rerun : work.reruns)
     cost.load.on(Period::kBackward, Lane::kPython) += rerun.kernels.after({}).host;
   cost.load.on(Period::kForward, Lane::kPython) += effect.host.forward;

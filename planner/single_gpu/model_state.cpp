@@ -13,7 +13,7 @@ constexpr Bytes kFusedStatePasses = 2;
 constexpr double kFusedUpdateScale = 1.55e-9;
 
 // Beside the copies and the script's own thread, the CPU reaches this share of its rate of updates.
-constexpr double kCpuRateShare = 0.7;
+constexpr double kCpuRateShare = 0.64;
 // An optimizer that is not fused runs on the CPU at this share of a fused one's rate.
 constexpr double kUnfusedCpuShare = 0.25;
 
@@ -101,8 +101,8 @@ void price_host_gradients(const Step& step, const Chunk& chunk, const StateMode&
   cost.copy(Period::kBackward, 0, chunk.trained, step.gpu);
   if (!option.cpu_update()) cost.copy(update_period(mode), chunk.trained, 0, step.gpu);
   if (mode.in_backward) return;
-  for (const Lane lane : {Lane::kCompute, Lane::kToDevice, Lane::kToHost, Lane::kBothWays,
-                          Lane::kCpu, Lane::kPython})
+  for (const Lane lane :
+       {Lane::kCompute, Lane::kToDevice, Lane::kToHost, Lane::kBothWays, Lane::kCpu, Lane::kPython})
     cost.load.on(Period::kUpdate, lane) += gradient_pass_seconds(step, chunk, habits);
 }
 
@@ -146,8 +146,9 @@ void price_chunk(const Step& step, const Packing& packing, std::size_t index, co
   option.update_host_seconds = step.on_host(
       python::kUpdateChunk + tensors * (python::kUpdateTensor + copies * python::kCopy));
   if (!mode.fused && !option.cpu_update()) {
-    option.update_host_seconds +=
-        python::kUnfusedShare * step.timeline.host_seconds(step.update_begin, step.end) * share_of_update(packing, chunk);
+    option.update_host_seconds += python::kUnfusedShare *
+                                  step.timeline.host_seconds(step.update_begin, step.end) *
+                                  share_of_update(packing, chunk);
   }
   cost.load.on(period, Lane::kPython) += option.update_host_seconds;
   if (option.gradients_on_host) price_host_gradients(step, chunk, mode, habits, option);
@@ -171,11 +172,11 @@ UpdateSeconds update_seconds(const Step& step, const Packing& packing, const Chu
   const Bytes traffic = kFusedWeightPasses * chunk.trained + kFusedStatePasses * chunk.state;
   const double cpu_rate = kCpuRateShare * step.gpu.host_giga_updates_per_second * kGiga *
                           (mode.fused ? 1 : kUnfusedCpuShare);
-  return {.device = mode.fused && !step.survey.is_fused
-                        ? static_cast<double>(traffic) / step.gpu.memory_gb_per_second *
-                              kFusedUpdateScale
-                        : step.timeline.device_seconds(step.update_begin, step.end) *
-                              share_of_update(packing, chunk),
+  return {.device =
+              mode.fused && !step.survey.is_fused
+                  ? static_cast<double>(traffic) / step.gpu.memory_gb_per_second * kFusedUpdateScale
+                  : step.timeline.device_seconds(step.update_begin, step.end) *
+                        share_of_update(packing, chunk),
           .cpu = static_cast<double>(chunk.trained_elements) / cpu_rate};
 }
 

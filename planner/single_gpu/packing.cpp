@@ -15,10 +15,7 @@ constexpr Bytes kWeightAlignment = 512;
 // such as a large embedding, does not force every chunk to be as large as it is.
 constexpr Bytes kOutlierFactor = 3;
 constexpr std::size_t kOutlierPercentile = 90;
-// Every chunk costs the host time, so chunks are made large enough that about this many hold all
-// the weights.
-constexpr Bytes kChunksAimedAt = 64;
-// That aim stops at this size, since each slot takes a whole chunk's worth of the GPU's memory.
+// No larger size is aimed at, since each slot takes a whole chunk's worth of the GPU's memory.
 constexpr Bytes kLargestAimedChunk = 256 * kMiB;
 // The sizes tried are 64/64 to 160/64 of the least, to find one that the weights fill well.
 constexpr Bytes kSizeDivisions = 64;
@@ -76,7 +73,7 @@ std::vector<Chunk> fill_chunks(const Survey& survey, const std::vector<std::size
 
 }  // namespace
 
-Packing pack(const Step& step) {
+Packing pack(const Step& step, Bytes chunks_aimed_at) {
   const Survey& survey = step.survey;
   std::vector<Bytes> sizes{kWeightAlignment};
   for (const SurveyParameter& parameter : survey.parameters) {
@@ -86,7 +83,7 @@ Packing pack(const Step& step) {
   const Bytes all = std::reduce(sizes.begin(), sizes.end());
   const Bytes usual = *std::prev(std::ranges::upper_bound(
       sizes, kOutlierFactor * sizes[sizes.size() * kOutlierPercentile / 100]));
-  const Bytes least = std::max(usual, std::min(all / kChunksAimedAt, kLargestAimedChunk));
+  const Bytes least = std::max(usual, std::min(all / chunks_aimed_at, kLargestAimedChunk));
 
   const std::vector<std::int64_t> uses = first_uses(step);
   std::vector<std::size_t> order(uses.size());

@@ -26,8 +26,13 @@ struct Packing {
   std::unordered_map<AllocationId, std::size_t> pageable_chunk_of{};
 };
 
+// Chunks are made large enough that about this many hold all the weights. Many save the most
+// memory, and few save the host's time, of which each chunk's update takes some.
+inline constexpr Bytes kManyChunks = 64;
+inline constexpr Bytes kFewChunks = 10;
+
 // Packs the parameters in the order of their first use, at the size of chunk that wastes least. A
 // few very large tensors get an oversize chunk each. The survey must have a parameter.
-Packing pack(const Step& step);
+Packing pack(const Step& step, Bytes chunks_aimed_at = kManyChunks);
 
 }  // namespace memplan::planner

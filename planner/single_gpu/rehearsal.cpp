@@ -9,12 +9,12 @@ namespace memplan::planner {
 namespace {
 
 // The share of a CPU update's time that Python loses, since the update's threads take its cores.
-constexpr double kCpuUpdatePythonShare = 0.3;
+constexpr double kCpuUpdatePythonShare = 0.42;
 
 }  // namespace
 
 Rehearsal::Rehearsal(const Step& step, const std::vector<SectionOptions>& sections,
-                   const Packing& packing, const Habits& habits, std::optional<StateMode> mode)
+                     const Packing& packing, const Habits& habits, std::optional<StateMode> mode)
     : step_(step), packing_(packing), habits_(habits), mode_(mode) {
   add_runs(sections);
   if (mode) add_chunks();
@@ -74,14 +74,15 @@ void Rehearsal::add_chunks() {
 class Rehearsal::Walk {
  public:
   Walk(const Rehearsal& rehearsal, std::span<const SectionOption* const> sections,
-            std::span<const ChunkOption* const> chunks)
+       std::span<const ChunkOption* const> chunks)
       : rehearsal_(rehearsal),
         step_(rehearsal.step_),
         mode_(rehearsal.mode_.value_or(StateMode{})),
         sections_(sections),
         chunks_(chunks),
         is_following_(std::ranges::any_of(
-            sections, [](auto* each) { return !each->recompute.empty() || !each->offload.empty(); })),
+            sections,
+            [](auto* each) { return !each->recompute.empty() || !each->offload.empty(); })),
         traffic_(step_.gpu),
         slots_(traffic_, rehearsal.packing_.chunk_bytes, static_cast<std::size_t>(mode_.slots),
                order_of_uses()),
@@ -315,7 +316,7 @@ class Rehearsal::Walk {
 };
 
 Timing Rehearsal::time(std::span<const SectionOption* const> sections,
-                      std::span<const ChunkOption* const> chunks) const {
+                       std::span<const ChunkOption* const> chunks) const {
   return Walk(*this, sections, chunks).run();
 }
 

@@ -20,7 +20,7 @@ class Rehearsal {
  public:
   // The arguments must outlive it. `sections` gives only the order of the sections and their runs.
   Rehearsal(const Step& step, const std::vector<SectionOptions>& sections, const Packing& packing,
-           const Habits& habits, std::optional<StateMode> mode);
+            const Habits& habits, std::optional<StateMode> mode);
 
   // With an option for each section, and under a mode for each chunk.
   [[nodiscard]] Timing time(std::span<const SectionOption* const> sections,

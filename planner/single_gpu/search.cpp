@@ -107,26 +107,32 @@ Search::Search(const Trace& trace, const Survey& survey, const GpuProfile& gpu, 
     : timeline_(trace, host_slowness(gpu)),
       step_(heaviest_step(timeline_, survey, gpu)),
       habits_(habits_of(step_)),
-      packing_(manages_state(survey) ? pack(step_) : Packing{}),
-      sections_(activation_options(step_, packing_)) {
-  add_variants(std::nullopt);
+      fine_packing_(manages_state(survey) ? pack(step_) : Packing{}),
+      coarse_packing_(manages_state(survey) ? pack(step_, kFewChunks) : Packing{}),
+      sections_(activation_options(step_, fine_packing_)) {
+  add_variants(std::nullopt, fine_packing_);
   if (!manages_state(survey)) return;
   StateMode mode{.in_backward = habits_.leaves_gradients_alone,
                  .fused = survey.is_fused || (survey.can_fuse && !exact),
                  .cpu_updates = !exact && survey.may_update_on_cpu && habits_.leaves_weights_alone,
                  .moves_gradients = survey.may_move_gradients};
-  for (const auto& [streams, slots] :
-       {std::pair(false, 0), {true, 0}, {true, kMostSlots}, {true, kAmpleSlots}, {true, kFewestSlots}}) {
+  for (const auto& [streams, slots] : {std::pair(false, 0),
+                                       {true, 0},
+                                       {true, kMostSlots},
+                                       {true, kAmpleSlots},
+                                       {true, kFewestSlots}}) {
     mode.streams = streams && survey.may_stream_state;
     mode.slots = slots;
-    add_variants(mode);
+    add_variants(mode, fine_packing_);
+    if (slots == 0 && coarse_packing_.chunks.size() < fine_packing_.chunks.size())
+      add_variants(mode, coarse_packing_);
   }
 }
 
-void Search::add_variants(std::optional<StateMode> mode) {
-  Variant variant{mode, {}, {}, Rehearsal(step_, sections_, packing_, habits_, mode)};
-  std::vector<Hold> holds = mode ? holds_besides_state(step_, packing_) : all_holds(timeline_);
-  if (mode) std::ranges::copy(shared_cost(step_, packing_, *mode).holds, std::back_inserter(holds));
+void Search::add_variants(std::optional<StateMode> mode, const Packing& packing) {
+  Variant variant{mode, &packing, {}, {}, Rehearsal(step_, sections_, packing, habits_, mode)};
+  std::vector<Hold> holds = mode ? holds_besides_state(step_, packing) : all_holds(timeline_);
+  if (mode) std::ranges::copy(shared_cost(step_, packing, *mode).holds, std::back_inserter(holds));
   const LiveBytes live(cuts_of(step_), holds);
   Choices& choices = variant.choices;
   choices.fixed = period_seconds(step_, !mode);
@@ -140,8 +146,8 @@ void Search::add_variants(std::optional<StateMode> mode) {
     }
   };
   for (const SectionOptions& section : sections_) add_group(section.options);
-  for (std::size_t chunk = 0; mode && chunk < packing_.chunks.size(); ++chunk) {
-    add_group(variant.chunks.emplace_back(chunk_options(step_, packing_, chunk, *mode, habits_)));
+  for (std::size_t chunk = 0; mode && chunk < packing.chunks.size(); ++chunk) {
+    add_group(variant.chunks.emplace_back(chunk_options(step_, packing, chunk, *mode, habits_)));
   }
   Variant& keeping = variants_.emplace_back(variant);
   for (std::size_t i = 0; i < sections_.size(); ++i) keeping.choices.groups[i].resize(1);
@@ -159,7 +165,7 @@ Timing Search::time_of(const Variant& variant, const Picks& picks) const {
 }
 
 double Search::seconds_with(const std::map<std::string, SectionChoice>& choices) const {
-  const std::vector<SectionOptions> priced = priced_choices(step_, packing_, choices);
+  const std::vector<SectionOptions> priced = priced_choices(step_, fine_packing_, choices);
   std::vector<const SectionOption*> sections(priced.size());
   for (std::size_t i = 0; i < sections.size(); ++i) sections[i] = &priced[i].options.front();
   return variants_.front().rehearsal.time(sections, {}).seconds;
@@ -172,6 +178,7 @@ Solution Search::describe(const Variant& variant, const Picks& picks) const {
   Solution solution{
       .sections{},
       .mode = variant.mode,
+      .packing = variant.packing,
       .chunks{},
       .peak = static_cast<Bytes>(*std::max_element(load.bytes.begin(), load.bytes.end() - 1)),
       .host_bytes = static_cast<Bytes>(load.bytes.back()),

@@ -8,9 +8,10 @@ namespace memplan::planner {
 
 struct Solution {
   std::vector<std::pair<std::string, SectionOption>> sections;
-  std::optional<StateMode> mode;    // empty if the model's state is left as it is
-  std::vector<ChunkOption> chunks;  // one for each chunk of Search::packing()
-  Bytes peak = 0;                   // of live bytes
+  std::optional<StateMode> mode;     // empty if the model's state is left as it is
+  const Packing* packing = nullptr;  // one of the search's
+  std::vector<ChunkOption> chunks;   // one for each of its chunks
+  Bytes peak = 0;                    // of live bytes
   Bytes host_bytes = 0;
   double seconds = 0;
   // The step's time with the same options for the chunks, but with every activation kept.
@@ -33,7 +34,6 @@ class Search {
                                                 int effort = kDefaultMovesPerGroup) const;
   // The solution with the lowest peak that it finds within the budget on the host, however slow.
   [[nodiscard]] Solution leanest(Bytes host_budget) const;
-  [[nodiscard]] const Packing& packing() const { return packing_; }
   [[nodiscard]] const Habits& habits() const { return habits_; }
   // The script as it is: every activation kept, and the model's state left alone.
   [[nodiscard]] Solution untouched() const;
@@ -44,6 +44,7 @@ class Search {
   // One problem for the annealing. Each mode has its own, since a mode changes all the chunks.
   struct Variant {
     std::optional<StateMode> mode;
+    const Packing* packing;
     std::vector<std::vector<ChunkOption>> chunks;
     // Its groups are the sections and then the chunks. Its capacities are the GPU's memory in each
     // interval of the step, and then the host's memory.
@@ -53,14 +54,15 @@ class Search {
 
   // Adds two variants of the mode. One keeps every activation, and so does not pay for following
   // the forward pass. The other may recompute and offload.
-  void add_variants(std::optional<StateMode> mode);
+  void add_variants(std::optional<StateMode> mode, const Packing& packing);
   [[nodiscard]] Timing time_of(const Variant& variant, const Picks& picks) const;
   [[nodiscard]] Solution describe(const Variant& variant, const Picks& picks) const;
 
   Timeline timeline_;
   Step step_;
   Habits habits_;
-  Packing packing_;
+  Packing fine_packing_;
+  Packing coarse_packing_;  // only for modes that keep all weights on the GPU
   std::vector<SectionOptions> sections_;
   std::vector<Variant> variants_;
 };

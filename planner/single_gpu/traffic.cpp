@@ -11,7 +11,7 @@ namespace {
 
 // The shares of the link's rates that copies reach beside kernels, in one direction and in both.
 constexpr double kOneWayShare = 0.97;
-constexpr double kBothWaysShare = 0.97;
+constexpr double kBothWaysShare = 0.89;
 
 }  // namespace
 

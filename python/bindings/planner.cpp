@@ -41,7 +41,7 @@ class Planner {
     }
     py::list chunks;
     for (std::size_t i = 0; const ChunkOption& o : solution.chunks) {
-      const Chunk& chunk = search_.packing().chunks[i++];
+      const Chunk& chunk = solution.packing->chunks[i++];
       py::list names;
       for (const std::size_t index : chunk.parameters) names.append(survey_.parameters[index].name);
       chunks.append(py::dict("parameters"_a = names, "weights_on_host"_a = o.weights_on_host,
@@ -53,7 +53,7 @@ class Planner {
     }
     const StateMode mode = solution.mode.value_or(StateMode{});
     return py::dict("sections"_a = sections, "chunks"_a = chunks,
-                    "chunk_bytes"_a = search_.packing().chunk_bytes,
+                    "chunk_bytes"_a = solution.packing->chunk_bytes,
                     "in_backward"_a = mode.in_backward, "slots"_a = mode.slots,
                     "fused"_a = mode.fused && !survey_.is_fused, "peak"_a = solution.peak,
                     "host_bytes"_a = solution.host_bytes, "seconds"_a = solution.seconds,
@@ -84,8 +84,8 @@ std::optional<Picks> choose(const PlainLoad& fixed,
 
 void bind_planner(py::module_& module) {
   py::class_<Planner>(module, "Planner")
-      .def(py::init<const Trace&, const py::object&, const py::object&, bool>(), "trace"_a, "survey"_a, "gpu"_a, "exact"_a,
-           py::keep_alive<1, 2>())
+      .def(py::init<const Trace&, const py::object&, const py::object&, bool>(), "trace"_a,
+           "survey"_a, "gpu"_a, "exact"_a, py::keep_alive<1, 2>())
       .def("fastest", &Planner::fastest, "budget"_a, "host_budget"_a,
            "effort"_a = kDefaultMovesPerGroup)
       .def("leanest", &Planner::leanest)

@@ -85,7 +85,8 @@ TEST(Rehearsal, StateOnTheHostCostsLessWhenItsChunksAreSpreadOut) {
 }
 
 TEST(Rehearsal, TheStepWaitsForACpuUpdateThatNothingHides) {
-  const Rehearsed job({}, {.in_backward = true, .streams = true, .fused = true, .cpu_updates = true});
+  const Rehearsed job({},
+                      {.in_backward = true, .streams = true, .fused = true, .cpu_updates = true});
   const double resident = job.seconds({0, 0, 0, 0});
   const double on_cpu = update_seconds(job.step, job.packing, job.packing.chunks[0], job.mode).cpu;
   ASSERT_TRUE(job.options[0].at(2).cpu_update());
@@ -115,7 +116,8 @@ TEST(Rehearsal, NoStepIsShorterThanItsKernelsOrItsCopies) {
       }
     }
     for (std::size_t i = 0; i < job.options.size(); ++i) {
-      const ChunkOption& option = job.options[i][chunks.emplace_back(random() % job.options[i].size())];
+      const ChunkOption& option =
+          job.options[i][chunks.emplace_back(random() % job.options[i].size())];
       if (option.state_on_host && !option.cpu_update()) sent += job.packing.chunks[i].state;
     }
     const double seconds = job.seconds(chunks, sections);

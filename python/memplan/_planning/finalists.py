@@ -18,19 +18,22 @@ from memplan._tracing.traced import Traced
 
 # Expandable segments can pass their cap by one page.
 PAGE = 20 << 20
-_MOST_FINALISTS = 6
+_MOST_FINALISTS = 7
 # A retry is the allocator emptying its cache to make room. A few cost nothing; more of them stall every step.
 _HARMLESS_RETRIES = 2
-# A plan with more retries than that is ranked as if it took this many times as long.
-_SLOWDOWN_BY_RETRIES = 2
-# What one retry costs a step, as timed for jobs of 1 to 3 GiB on an H200: pages are unmapped, and mapped again.
-_RETRY_SECONDS = 0.004
+# What one retry costs a step, since pages are unmapped and mapped again. It was timed on an H200 for caps of up to
+# _RETRY_CAP, and is taken to grow with the cap from there.
+_RETRY_SECONDS, _RETRY_CAP = 0.0035, 3 << 30
+# That time is rough, so it counts this many times when plans are ranked.
+_RETRY_RISK = 2
 _REPEATED_STEPS = 2
 # A solution whose live bytes pass the cap by this factor is not worth a trace.
 _HOPELESS = 1.15
 # A second finalist is traced only if it may take less than this share of the first one's time.
 _WORTH_ANOTHER_TRACE = 0.985
 _WORTH_A_LATER_TRACE = 0.95
+# After an attempt that did not fit, more are made between it and the best while they may take less than this share.
+_WORTH_A_GAMBLE = 0.9
 _QUICK_EFFORT = 500
 
 
@@ -51,13 +54,15 @@ class Finalist:
         predicted, recurring = _core.predict(traced.trace, capped), 0.0
         if retries := predicted["peaks"]["retries"]:
             later = _core.replay(traced.trace.with_last_step_repeated(_REPEATED_STEPS), capped)["retries"]
-            recurring = max(0, later - retries) / _REPEATED_STEPS
+            # Where the steps' shapes vary, the last one's repeats may need none.
+            traced_share = max(0, retries - _HARMLESS_RETRIES) / max(1, predicted["steps"])
+            recurring = max((later - retries) / _REPEATED_STEPS, traced_share)
         unlimited = _core.replay(traced.trace, without_limit(plan.allocator))["reserved"]
         return Finalist(plan, traced, predicted, unlimited, recurring)
 
     @property
     def retry_seconds(self) -> float:
-        return self.retries_per_step * _RETRY_SECONDS
+        return self.retries_per_step * _RETRY_SECONDS * max(1, (self.plan.cap or 0) / _RETRY_CAP)
 
     @property
     def fits(self) -> bool:
@@ -66,7 +71,7 @@ class Finalist:
     @property
     def is_calm(self) -> bool:
         """Whether it fits without the allocator emptying its cache again and again."""
-        return self.fits and not self.retries_per_step and self.predicted["peaks"]["retries"] <= _HARMLESS_RETRIES
+        return self.fits and not self.retries_per_step
 
     @property
     def needed(self) -> int:
@@ -83,7 +88,7 @@ class Confirmed:
 
     @property
     def ranked_seconds(self) -> float:
-        return self.solution["seconds"] * (1 if self.finalist.is_calm else _SLOWDOWN_BY_RETRIES)
+        return self.solution["seconds"] + _RETRY_RISK * self.finalist.retry_seconds
 
 
 class SurveySearch:
@@ -113,13 +118,17 @@ class SurveySearch:
         quicker = self._search.fastest(leanest["peak"] + leanest["peak"] // 100, self._limits.host)
         return quicker if quicker and with_solution(self._blank, quicker) not in tried else leanest
 
+    def _may_beat(self, best: Confirmed | None, target: int, share: float) -> bool:
+        faster = self._search.fastest(target, self._limits.host, effort=_QUICK_EFFORT)
+        return bool(faster and best and faster["seconds"] <= share * best.ranked_seconds)
+
     def confirm(self, trace_under: Callable[[PlanData], Traced]) -> Confirmed | None:
         """Returns the best solution that fits when it is traced.
 
         Each trace shows how much the allocator adds to the live bytes, and the next search's target allows for that.
         """
         cap, target, best = self._cap, self._first_target, None
-        too_high = 0  # the latest target that did not fit
+        highest_calm = too_high = 0  # the latest targets that fitted calmly, and that did not
         tried: list[PlanData] = []
         for attempt in range(_MOST_FINALISTS):
             solution = self._solve(target, tried)
@@ -132,20 +141,23 @@ class SurveySearch:
             candidate = Confirmed(last, solution, self._search)
             if last.fits and (best is None or candidate.ranked_seconds < best.ranked_seconds):
                 best = candidate
+            reached = min(target, solution["peak"])
             if last.is_calm:
+                highest_calm = reached
                 # It left some room, which a faster solution may use.
-                lower = min(target, solution["peak"])
-                target = lower + cap - last.unlimited - cap // 200
-                target = min(target, (lower + too_high) // 2) if too_high else target
-                faster = self._search.fastest(target, self._limits.host, effort=_QUICK_EFFORT)
-                share = _WORTH_A_LATER_TRACE if attempt else _WORTH_ANOTHER_TRACE
-                if not faster or faster["seconds"] > share * solution["seconds"]:
-                    break
-            elif best and best.finalist.is_calm:
-                break
+                target = reached + cap - last.unlimited - cap // 200
+                target = min(target, (reached + too_high) // 2) if too_high else target
+                if self._may_beat(best, target, _WORTH_A_LATER_TRACE if attempt else _WORTH_ANOTHER_TRACE):
+                    continue
             else:
-                too_high = min(target, solution["peak"])
+                too_high = reached
+            if not highest_calm:
                 # Lower the target by what it was over, and by a margin that doubles with each attempt.
                 over = (last.unlimited if last.fits else min(last.unlimited, last.needed + cap // 50)) - cap
-                target = min(target, solution["peak"]) - max(over, 0) - cap // 200 * 2**attempt
+                target = reached - max(over, 0) - cap // 200 * 2**attempt
+                continue
+            # The allocator's waste differs from plan to plan, so one with more live bytes may fit as well.
+            target = (highest_calm + too_high) // 2
+            if not too_high or not self._may_beat(best, target, _WORTH_A_GAMBLE):
+                break
         return best

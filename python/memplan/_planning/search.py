@@ -36,8 +36,9 @@ _LOGIT_SHARES = (1 / 32, 1 / 8, 1 / 4)
 _MOST_LOGIT_BYTES = 1 << 30
 # While the chunked loss costs more than this share of a step, the next share is tried.
 _COSTLY_LOSS = 0.05
+_FREQUENT_RETRIES = 0.5  # a step
 _RETRY_NOTE = (
-    "The allocator empties its cache in every step to stay within the budget. That takes time, which a slightly larger "
+    "The allocator keeps emptying its cache to stay within the budget. That takes time, which a slightly larger "
     "budget or `--allocator compacting` may save."
 )
 
@@ -165,7 +166,7 @@ class Planning:
             host_bytes=host_bytes,
             seconds_per_step=seconds + best.retry_seconds,
         )
-        retrying = [_RETRY_NOTE] if best.retries_per_step else []
+        retrying = [_RETRY_NOTE] if best.retries_per_step >= _FREQUENT_RETRIES else []
         unplanned = Outcome(peak_reserved=before, seconds_per_step=self._plain_seconds)
         return replace(
             plan,
@@ -287,7 +288,7 @@ class Planning:
                 break
             larger = self._survey(replace(surveyed.request, logit_bytes=room))
             other = self._confirm(larger)
-            if not (other and other.finalist.is_calm and other.solution["seconds"] < best.solution["seconds"]):
+            if not (other and other.ranked_seconds < best.ranked_seconds):
                 break
             best, surveyed = other, larger
         return best, surveyed
