@@ -14,7 +14,6 @@ constexpr std::size_t kMostCuts = 400;
 // A larger gradient moves the peak so much that an interval starts where it is complete.
 constexpr Bytes kLargeGradient = 256 * kMiB;
 // The numbers of slots to try. More load weights further ahead, and fewer save memory.
-constexpr int kMostSlots = 6;
 constexpr int kAmpleSlots = 4;
 constexpr int kFewestSlots = 2;
 // Hosts differ more in their copies than GPUs do in their kernels, so a plan that relies on copies
@@ -24,6 +23,8 @@ constexpr double kManagedStateRisk = 1.002;
 constexpr double kStreamingRisk = 0.02;
 // And this where weights may live there too.
 constexpr double kPagingRisk = 0.01;
+// And this where the CPU may update chunks, which also changes their rounding.
+constexpr double kCpuUpdateRisk = 0.02;
 // A rehearsal takes longer to time than the lanes, so it gets one move for this many of theirs.
 constexpr int kMovesPerRefiningMove = 5;
 // The lanes guess at the waits for offloaded activations, and may be too high by this factor.
@@ -87,7 +88,7 @@ Choices with_following(Choices choices, const Step& step) {
 double risk_of(const std::optional<StateMode>& mode) {
   if (!mode) return 1;
   return kManagedStateRisk + (mode->streams ? kStreamingRisk : 0) +
-         (mode->slots > 0 ? kPagingRisk : 0);
+         (mode->slots > 0 ? kPagingRisk : 0) + (mode->cpu_updates ? kCpuUpdateRisk : 0);
 }
 
 bool manages_state(const Survey& survey) {
@@ -114,19 +115,21 @@ Search::Search(const Trace& trace, const Survey& survey, const GpuProfile& gpu, 
   if (!manages_state(survey)) return;
   StateMode mode{.in_backward = habits_.leaves_gradients_alone,
                  .fused = survey.is_fused || (survey.can_fuse && !exact),
-                 .cpu_updates = !exact && survey.may_update_on_cpu && habits_.leaves_weights_alone,
                  .moves_gradients = survey.may_move_gradients};
-  for (const auto& [streams, slots] : {std::pair(false, 0),
-                                       {true, 0},
-                                       {true, kMostSlots},
-                                       {true, kAmpleSlots},
-                                       {true, kFewestSlots}}) {
-    mode.streams = streams && survey.may_stream_state;
-    mode.slots = slots;
-    add_variants(mode, fine_packing_);
-    if (slots == 0 && coarse_packing_.chunks.size() < fine_packing_.chunks.size())
-      add_variants(mode, coarse_packing_);
-  }
+  const auto add_modes = [&](std::initializer_list<int> slot_counts) {
+    for (const int slots : slot_counts) {
+      mode.slots = slots;
+      add_variants(mode, fine_packing_);
+      if (slots == 0 && coarse_packing_.chunks.size() < fine_packing_.chunks.size())
+        add_variants(mode, coarse_packing_);
+    }
+  };
+  add_modes({0});
+  mode.streams = survey.may_stream_state;
+  add_modes({0, kAmpleSlots, kFewestSlots});
+  mode.cpu_updates = mode.streams && mode.moves_gradients && !exact && survey.may_update_on_cpu &&
+                     habits_.leaves_weights_alone;
+  if (mode.cpu_updates) add_modes({0, kAmpleSlots, kFewestSlots});
 }
 
 void Search::add_variants(std::optional<StateMode> mode, const Packing& packing) {

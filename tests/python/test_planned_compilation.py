@@ -203,3 +203,14 @@ def test_the_leanest_plan_keeps_graphs_that_take_less_than_eager_code(memplan_cl
     refusal = memplan_cli("plan", *options, status=1, json_report=False).stdout
     # Eager, the scores alone take 2 GiB.
     assert int(re.search(r"The leanest needs .*?\((\d+) bytes", refusal)[1]) < 1 << 30
+
+
+@pytest.mark.parametrize("copies", [1, 3], ids=["transposed", "expanded"])
+def test_a_piece_takes_a_gradient_as_its_result_lies(copies):
+    def layer(x, weight):
+        turned = (x.transpose(1, 2).sin() * 2).expand(copies, 8, 4)
+        return (turned.cos() + 1) @ weight + turned @ weight
+
+    operands = [torch.randn(shape, requires_grad=True) for shape in ((1, 4, 8), (4, 4))]
+    results = (each(*operands) for each in (torch.compile(layer, backend=pieces.fuse_between_products), layer))
+    torch.testing.assert_close(*(torch.autograd.grad(each.square().sum(), operands) for each in results))

@@ -16,7 +16,7 @@ from memplan._executor.logit_transforms import Transform, dtype_after, transform
 from memplan._executor.projection import Use
 from memplan._executor.script_line import placed_at, script_line
 from memplan._executor.writes import WriteWatch
-from memplan._torch.internals import unobserved
+from memplan._torch.internals import scale_in_place, unobserved
 
 # A tile's softmax needs fp32 temporaries. Taking it in this many pieces keeps them small.
 _PIECES = 8
@@ -214,5 +214,5 @@ class ProjectedLoss(torch.autograd.Function):
                 rows = (upstream / ctx.divisor).expand(len(operands[0]))
                 gradients = ctx.loss.sweep(operands, rows, ctx.needs_input_grad[2:])[1]
             else:
-                gradients = [None if gradient is None else gradient.mul_(upstream) for gradient in gradients]
+                gradients = [None if each is None else scale_in_place(each, upstream) for each in gradients]
         return None, None, *gradients, None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 from collections.abc import Callable
 from types import CodeType
 from typing import Any, TypeVar
@@ -90,6 +91,12 @@ def settings_for_layers() -> contextlib.AbstractContextManager[Any]:
         # This shortcut skips a module's guards while its attributes stay the same, even if its class is replaced.
         use_recursive_dict_tags_for_guards=False,
     )
+
+
+def gradients_laid_out_as_results() -> contextlib.AbstractContextManager[Any]:
+    """Without this, a function that is compiled meanwhile copies each gradient that does not arrive contiguous."""
+    config: Any = importlib.import_module("torch._functorch.config")
+    return config.patch(guess_tangent_strides_as_outputs=True)  # type: ignore[no-any-return]
 
 
 def run_eagerly_while(is_eager: Callable[[], bool]) -> None:

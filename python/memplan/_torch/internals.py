@@ -191,6 +191,12 @@ def leaf_of_kind(kind: type[torch.Tensor], tensor: torch.Tensor, trains: bool) -
     return torch.Tensor._make_subclass(kind, tensor, trains)
 
 
+def scale_in_place(tensor: torch.Tensor, factor: torch.Tensor) -> torch.Tensor:
+    """As mul_ by a tensor of one number, whose kernel takes four times as long because it broadcasts."""
+    torch._foreach_mul_([tensor], factor.to(tensor.dtype))
+    return tensor
+
+
 def allow_foreach(cls: type[torch.Tensor]) -> None:
     """So that clipping and optimizers take the same kernels as for plain tensors."""
     _foreach_utils._foreach_supported_types.append(cls)

@@ -6,6 +6,7 @@ with a compiled *piece* between them, and a plan can keep, offload or recompute 
 
 from __future__ import annotations
 
+import contextlib
 import operator
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -15,7 +16,8 @@ import torch.nn.functional as F
 from torch import fx
 
 from memplan._base.patching import Function
-from memplan._torch.compiler import compilable
+from memplan._torch.compiler import compilable, gradients_laid_out_as_results
+from memplan._torch.internals import is_dense
 
 
 def _ops(names: str) -> set[object]:
@@ -90,6 +92,11 @@ def _as_function(piece: fx.GraphModule) -> Function:
     return compilable(run)
 
 
+def _is_dense(node: fx.Node) -> bool:
+    example = node.meta.get("example_value")
+    return isinstance(example, torch.Tensor) and is_dense(example)
+
+
 def _piece_of(nodes: list[fx.Node], inputs: list[fx.Node], outputs: list[fx.Node]) -> Function:
     graph = fx.Graph()
     copies = {node: graph.placeholder(f"input_{number}") for number, node in enumerate(inputs)}
@@ -101,10 +108,13 @@ def _piece_of(nodes: list[fx.Node], inputs: list[fx.Node], outputs: list[fx.Node
     if piece.code not in _compiled:
         _compiled[piece.code] = compile_piece(_as_function(piece))
     compiled = _compiled[piece.code]
+    # Attention's gradients come transposed, as its operands are. No gradient can lie as an expanded result does.
+    settings = gradients_laid_out_as_results if all(map(_is_dense, outputs)) else contextlib.nullcontext
 
     # A graph's code refers to a function by its name, and a compiled one has the name of its original.
     def run_piece(*tensors: Any) -> Any:
-        return compiled(*tensors)
+        with settings():
+            return compiled(*tensors)
 
     return run_piece
 
