@@ -47,8 +47,11 @@ class _Binary:
         names = [each.name for each in self._function.params if not (self._is_users and each.is_constexpr)]
         arguments = dict(zip(names, args, strict=False)) | kwargs
         written = self._written(arguments)
+        kernel = self._facts.get("kernel_name", self._function.__name__)
+        if "flex_attention" in kernel:
+            _tracer.assume("A step's time leaves out the arithmetic of flex_attention, which depends on its mask.")
         record_kernel(
-            f"inductor::{self._facts.get('kernel_name', self._function.__name__)}",
+            f"inductor::{kernel}",
             reads=device_tensors([value for name, value in arguments.items() if not name.startswith("out_ptr")]),
             writes=device_tensors([value for name, value in arguments.items() if name in written]),
             flops=self._facts.get("kernel_flop") or 0,
