@@ -19,7 +19,7 @@ from memplan._formats import codec
 from memplan._formats.plan import PlanData
 from planned_jobs import BUDGETS, SCRIPT
 
-TURNS, STEPS_IN_TURN = 16, 3
+TURNS, STEPS_IN_TURN, CAPPED_STEPS = 40, 2, 8
 
 
 def memplan(*arguments: object) -> None:
@@ -38,9 +38,10 @@ def plan(folder: Path, gpu: str, job: str) -> str:
     return f"{job}: {', '.join(each.what for each in made.measures) if made.changes_the_run else 'no measure'}"
 
 
-def slowdown(path: Path) -> float:
+def cost_of(path: Path) -> str:
     """Two processes differ by more than a light plan costs, so one process takes turns."""
     sys.path.insert(0, str(SCRIPT.parent))
+    import torch
     from memplan import Plan
     from timed import WORKLOADS
 
@@ -50,13 +51,16 @@ def slowdown(path: Path) -> float:
         job.timed_steps(1)  # applying a plan empties the allocator's cache
         return sum(job.timed_steps(STEPS_IN_TURN))
 
-    turn()
-    ratios = []
+    with loaded.apply(job.model, job.optimizer):
+        job.timed_steps(max(job.steps, CAPPED_STEPS))
+    retries = torch.cuda.memory_stats()["num_alloc_retries"]
+    # The cap was predicted for a run from the start, and costs nothing unless it causes retries.
+    uncapped, ratios = Plan(loaded.to_dict() | {"cap": None}), []
     for _ in range(TURNS):
-        with loaded.apply(job.model, job.optimizer):
+        with uncapped.apply(job.model, job.optimizer):
             planned = turn()
         ratios.append(planned / turn())
-    return statistics.median(ratios) - 1
+    return f"{statistics.median(ratios) - 1:+.1%} against no plan, and {retries} retries under its cap"
 
 
 if __name__ == "__main__":
@@ -68,4 +72,4 @@ if __name__ == "__main__":
     else:
         with fresh_processes(1, "torchvision", "timm") as pool:
             for each in [place / f"{job}.json" for job in sys.argv[3:]] or sorted(place.glob("*.json")):
-                print(f"{each.stem}: {pool.submit(slowdown, each).result():+.1%} against no plan", flush=True)
+                print(f"{each.stem}: {pool.submit(cost_of, each).result()}", flush=True)

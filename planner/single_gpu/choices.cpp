@@ -228,8 +228,8 @@ std::optional<Picks> fastest(const Choices& choices, int moves_per_group) {
       kFirstTemperature, moves_per_group);
 }
 
-Picks refined(const Choices& choices, Picks picks, const std::function<double(const Picks&)>& time,
-              int moves_per_group) {
+Picks refined(const Choices& choices, const Picks& picks,
+              const std::function<double(const Picks&)>& time, int moves_per_group) {
   return anneal(
              choices, Point(choices, picks), [&](const Point& p) { return time(p.picks()); },
              kRefiningTemperature, moves_per_group)

@@ -58,7 +58,7 @@ std::optional<Picks> fastest(const Choices& choices, int moves_per_group = kDefa
 
 // Picks that fit and are at least as fast as these, which must fit, by a better measure of time
 // than the lanes. It anneals from a low temperature.
-Picks refined(const Choices& choices, Picks picks, const std::function<double(const Picks&)>& time,
-              int moves_per_group);
+Picks refined(const Choices& choices, const Picks& picks,
+              const std::function<double(const Picks&)>& time, int moves_per_group);
 
 }  // namespace memplan::planner

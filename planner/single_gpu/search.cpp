@@ -21,8 +21,9 @@ constexpr int kFewestSlots = 2;
 constexpr double kManagedStateRisk = 1.002;
 // This is added where gradients or optimizer state may live on the host.
 constexpr double kStreamingRisk = 0.02;
-// And this where weights may live there too.
-constexpr double kPagingRisk = 0.01;
+// And this where weights may live there too. Kernels wait for each of their loads, so they suffer
+// most from a host or a link that is slower than assumed.
+constexpr double kPagingRisk = 0.08;
 // And this where the CPU may update chunks, which also changes their rounding.
 constexpr double kCpuUpdateRisk = 0.02;
 // A rehearsal takes longer to time than the lanes, so it gets one move for this many of theirs.

@@ -25,9 +25,8 @@ TEST(Traffic, CopiesQueueInEachDirectionAndShareALimit) {
 
 // The time for a forward and a backward pass over chunks that each take 1 s to load.
 double seconds_through_slots(std::size_t chunks, std::size_t slots, double seconds_per_use) {
-  std::vector<std::size_t> order;
-  for (std::size_t i = 0; i < 2 * chunks - 1; ++i)
-    order.push_back(i < chunks ? i : 2 * chunks - 2 - i);
+  std::vector<std::size_t> order(2 * chunks - 1);
+  for (std::size_t i = 0; i < order.size(); ++i) order[i] = std::min(i, order.size() - 1 - i);
   Traffic traffic(toy_gpu());
   Slots store(traffic, 20 * kGB, slots, order);
   double now = 0;

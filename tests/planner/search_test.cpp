@@ -126,7 +126,7 @@ TEST(Search, KeepsBothBudgetsAndMoreMemoryIsNeverMuchSlower) {
       const Solution found = search.fastest(budget, host_budget, kToyEffort).value();
       EXPECT_LE(found.peak, budget) << seed;
       EXPECT_LE(found.host_bytes, host_budget) << seed;
-      // A plan that copies must win by up to 5.2%, so a simpler one can be that much slower.
+      // A plan that copies must win by a margin, so a simpler one can be slower.
       EXPECT_LE(found.seconds, 1.06 * best) << seed;
       best = std::min(best, found.seconds);
     }

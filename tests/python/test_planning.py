@@ -323,14 +323,31 @@ def test_the_search_is_within_two_percent_of_the_optimum_that_highs_proves(seed)
     assert proven.success and ours <= 1.02 * proven.fun
 
 
+TIMED_JOB = Path(__file__).parents[2] / "bench/jobs/timed.py"
+
+
+def recorded_run(job):
+    return json.loads(gzip.decompress((Path(__file__).parents[1] / f"data/planned/{job}.json.gz").read_bytes()))
+
+
 @pytest.mark.libraries
-@pytest.mark.parametrize("job", ["bart_fp32", "gpt2_fp32", "mixtral_small"])
-def test_a_plan_is_traced_as_it_ran_on_an_h100(memplan_cli, job):
-    root = Path(__file__).parents[2]
-    recorded = json.loads(gzip.decompress((root / f"tests/data/planned/{job}.json.gz").read_bytes()))
+@pytest.mark.parametrize(
+    "job", ["bart_fp32", "gpt2_fp32", "mixtral_small", "adamw_8bit", "liger_llama", "compiled_llama"]
+)
+def test_a_plan_is_traced_as_it_ran_on_its_gpu(memplan_cli, job):
+    recorded = recorded_run(job)
     Plan(recorded["plan"]).save("plan.json")
-    traced = memplan_cli("trace", "--plan", "plan.json", "--steps", "all", root / "bench/jobs/timed.py", job)
+    traced = memplan_cli("trace", "--plan", "plan.json", "--steps", "all", TIMED_JOB, job)
     assert traced.report["peak_reserved"] == recorded["peak_reserved"]
+
+
+@pytest.mark.libraries
+def test_a_step_that_the_gpu_limits_is_predicted_as_it_was_timed_on_an_h200(memplan_cli):
+    recorded = recorded_run("roberta_fp32")
+    options = ("--gpu", recorded["plan"]["gpu"], "--budget", recorded["plan"]["budget"], "--steps", 2)
+    memplan_cli("plan", *options, "-o", "plan.json", TIMED_JOB, "roberta_fp32")
+    predicted = Plan.load("plan.json").to_dict()["predicted"]
+    assert predicted["seconds_per_step"] == pytest.approx(recorded["seconds_per_step"], rel=0.06)
 
 
 def test_differences_between_runs():

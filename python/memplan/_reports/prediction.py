@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import statistics
+
 from memplan._base.sizes import format_size
 from memplan._formats.gpu_profile import GpuProfile
 from memplan._formats.plan import PlannedOutcome
