@@ -169,8 +169,10 @@ std::optional<Picks> anneal(const Choices& choices, Point point, const Time& tim
       std::max<std::size_t>(1, kCoolingAllowance / (groups + kCoolingOverhead));
   for (std::size_t count = 0; count < coolings * moves; ++count) {
     const double scale = best ? best_seconds : seconds;
+    // Each cooling starts hotter than the last, to get over what trapped that one.
+    const std::size_t cooling = 1 + count / moves;
     const double temperature =
-        scale / static_cast<double>(groups) * first_temperature *
+        scale / static_cast<double>(groups) * first_temperature * static_cast<double>(cooling) *
         std::pow(kCoolingRatio, static_cast<double>(count % moves) / static_cast<double>(moves));
     const auto chance =
         std::generate_canonical<double, std::numeric_limits<double>::digits>(random);
