@@ -147,7 +147,7 @@ TEST(ModelState, FusingSpeedsUpTheUpdateOnBothProcessors) {
   auto fused = options_of_chunk(job, 1, {.streams = true, .fused = true, .cpu_updates = true});
   EXPECT_DOUBLE_EQ(fused.front().cost.load.on(Period::kUpdate, Lane::kCompute),
                    1.55 * (3 * 16 + 2 * 32) * kMiB / 1000e9);
-  const double on_cpu = 4.0 * kMiB / (0.7 * 2e9);
+  const double on_cpu = 4.0 * kMiB / (0.64 * 2e9);
   EXPECT_DOUBLE_EQ(fused.back().cost.load.on(Period::kUpdate, Lane::kCpu), on_cpu);
   EXPECT_DOUBLE_EQ(plain.back().cost.load.on(Period::kUpdate, Lane::kCpu), 4 * on_cpu);
   EXPECT_EQ(fused.back().cost.host_bytes, 64 * kMiB);

@@ -10,16 +10,18 @@
 namespace memplan::planner {
 namespace {
 
-// The toy GPU takes 20 GB/s in, 10 out and 25 in all, of which copies reach nearly all.
-constexpr double kNearly = 0.06;
+// The toy GPU takes 20 GB/s in, 10 out and 25 in all, of which copies reach a share.
+constexpr double kOneWay = 0.97;
+constexpr double kBothWays = 0.89;
+constexpr double kRounding = 1e-9;
 constexpr Bytes kGB = 1'000'000'000;
 
 TEST(Traffic, CopiesQueueInEachDirectionAndShareALimit) {
   Traffic traffic(toy_gpu());
-  EXPECT_NEAR(traffic.fetch(20 * kGB, 0), 1, kNearly);
-  EXPECT_NEAR(traffic.fetch(20 * kGB, 0), 2, 2 * kNearly);
-  EXPECT_NEAR(traffic.send(15 * kGB, 0), 55.0 / 25, 2 * kNearly);
-  EXPECT_NEAR(traffic.send(10 * kGB, 10), 11, kNearly);
+  EXPECT_NEAR(traffic.fetch(20 * kGB, 0), 1 / kOneWay, kRounding);
+  EXPECT_NEAR(traffic.fetch(20 * kGB, 0), 2 / kOneWay, kRounding);
+  EXPECT_NEAR(traffic.send(15 * kGB, 0), 55 / (25 * kBothWays), kRounding);
+  EXPECT_NEAR(traffic.send(10 * kGB, 10), 10 + 1 / kOneWay, kRounding);
   EXPECT_EQ(traffic.fetch(0, 0.5), 0.5);
 }
 
@@ -37,7 +39,7 @@ double seconds_through_slots(std::size_t chunks, std::size_t slots, double secon
 TEST(Slots, LoadsHideBehindLongWorkAndHoldUpShortWork) {
   EXPECT_DOUBLE_EQ(seconds_through_slots(10, 4, 2), 19 * 2);
   // At each turn, the slots hold the next four chunks already.
-  EXPECT_NEAR(seconds_through_slots(10, 4, 0), 2 * (10 - 4), 12 * kNearly);
+  EXPECT_NEAR(seconds_through_slots(10, 4, 0), 2 * (10 - 4) / kOneWay, kRounding);
   EXPECT_EQ(seconds_through_slots(4, 4, 0), 0);
 }
 
@@ -46,7 +48,7 @@ TEST(Slots, AChunkThatTheCpuRewritesIsLoadedAfterThat) {
   Slots store(traffic, 20 * kGB, 2, {0, 1});
   store.rewrite_on_host(1, 5);
   EXPECT_EQ(store.use(0, 0), 0);
-  EXPECT_NEAR(store.use(1, 0), 6, kNearly);
+  EXPECT_NEAR(store.use(1, 0), 5 + 1 / kOneWay, kRounding);
 }
 
 // A toy job's step, with every activation kept unless a test picks otherwise.

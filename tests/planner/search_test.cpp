@@ -101,8 +101,12 @@ TEST(Search, LeavesTheStateAloneIfTheOptimizerCannotStepInParts) {
 }
 
 TEST(Search, TheScriptsHabitsRuleMeasuresOut) {
+  // With so fast a CPU, its updates are the best way to do without the state.
   const auto mode_for = [](const ToyScript& script) {
-    return search_of(ToyJob(script)).leanest(kUnlimited).mode.value();
+    ToyJob job(script);
+    job.gpu.host_giga_updates_per_second = 20;
+    const Search search = search_of(job);
+    return search.fastest(6 * 64 * kMiB * 2, kUnlimited, kToyEffort).value().mode.value();
   };
   const std::vector<ToyLayer> heavy(6, {.weight = 64 * kMiB, .input = kMiB});
   const StateMode plain = mode_for({.layers = heavy});
