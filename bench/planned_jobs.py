@@ -25,7 +25,7 @@ from fresh_processes import fresh_processes
 
 SCRIPT = Path(__file__).parent / "jobs/timed.py"
 # Budgets in GiB: from a quarter to four fifths of each job's unplanned allocated peak.
-FITTED = {
+EAGER = {
     "llama_1b_bf16": (13.7, 5.9), "llama_1b_checkpointed": (9.3,), "llama_8b_lora": (13.2, 5.5),
     "mixtral_small": (7.3, 4.7), "gpt2_fp32": (5.5, 2.7), "gpt2_varying_length": (8.5, 4.9),
     "gpt2_eager_attention": (5.5,), "plain_gpt_autocast": (6.0, 3.4), "bert_fp16_scaler": (4.2,),
@@ -34,8 +34,6 @@ FITTED = {
     "opt_autocast": (3.2,), "bart_fp32": (1.6,), "swin_tiny_autocast": (1.8,), "convnext_tiny_autocast": (1.6,),
     "efficientnet_b0_fp32": (2.1,), "gpt_neox_fp32": (1.5,), "deberta_autocast": (1.6,),
     "densenet121_autocast": (1.1,), "vgg16_fp32": (3.1,), "unet_autocast": (3.1,), "lstm_fp32": (2.9,),
-}  # fmt: skip
-UNFITTED = {
     "olmo2_bf16": (7.8, 5.2), "qwen3_moe_bf16": (2.7,), "roberta_fp32": (4.3,), "bloom_autocast": (5.0,),
     "starcoder2_varying_length": (3.4,), "mistral_lora": (3.9, 2.6), "resnext50_autocast": (3.3,),
     "deit_small_fp32": (2.0,), "mobilenetv3_fp32": (3.3,), "mixer_autocast": (3.0,),
@@ -47,7 +45,7 @@ STACKS = {
     "adamw_8bit": (1.2,), "liger_llama": (3.8, 2.6), "muon_llama": (1.6,), "trl_sft_qlora": (2.0,), "trl_dpo": (2.0,),
     "trl_grpo": (1.8,), "diffusers_unet_lora": (3.4, 2.2), "llava_small": (3.6, 2.0),
 }  # fmt: skip
-BUDGETS = FITTED | UNFITTED | STACKS
+BUDGETS = EAGER | STACKS
 # The first budget of these is also planned in memplan's arena.
 IN_THE_ARENA = ("llama_1b_bf16", "gpt2_varying_length", "resnet50_fp32", "mixtral_small", "liger_llama")
 FIGURES = ("peak_reserved", "seconds_per_step")

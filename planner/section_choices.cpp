@@ -180,6 +180,13 @@ std::vector<SectionChoice> choices_for(const SectionRun& run, const RunPrices& p
   return choices;
 }
 
+PassSeconds following_seconds(const SectionRun& run, const GpuProfile& gpu) {
+  const auto saved = static_cast<double>(std::ranges::count_if(run.values, &SurveyValue::saved));
+  const auto ops = static_cast<double>(run.ops.size());
+  return {(python::kFollowOp * ops + python::kSave * saved) * host_slowness(gpu),
+          python::kUnpack * saved * host_slowness(gpu)};
+}
+
 ChoiceEffect effect_of(const SectionChoice& choice, const SectionRun& run, const RunPrices& prices,
                        const GpuProfile& gpu) {
   ChoiceEffect effect;

@@ -53,6 +53,9 @@ struct PassSeconds {
   double backward = 0;
 };
 
+// The host's time to follow a run op by op, as the executor must once any section has a measure.
+PassSeconds following_seconds(const SectionRun& run, const GpuProfile& gpu);
+
 // What a choice comes to in one run.
 struct ChoiceEffect {
   std::vector<Need> needs;     // of each value

@@ -4,8 +4,6 @@
 #include <array>
 #include <numeric>
 
-#include "planner/executor_time.h"
-
 namespace memplan::planner {
 namespace {
 
@@ -63,15 +61,12 @@ LayerGraph::LayerGraph(SectionRun run, RunPrices prices, PassSeconds idle)
 Relief LayerGraph::relief_of(const SectionChoice& choice, const GpuProfile& gpu) const {
   if (choice.recompute.empty() && choice.offload.empty()) return {};
   const ChoiceEffect effect = effect_of(choice, run_, prices_, gpu);
-  const auto saved = static_cast<double>(std::ranges::count_if(run_.values, &SurveyValue::saved));
-  const double following =
-      static_cast<double>(run_.ops.size()) * python::kFollowOp + saved * python::kSave;
+  const PassSeconds following = following_seconds(run_, gpu);
   // Each pass lasts as long as the GPU or the host takes, whichever is longer.
-  const double forward = std::max(
-      effect.stall.forward, effect.host.forward + following * host_slowness(gpu) - idle_.forward);
-  const double backward = std::max(
-      effect.stall.backward + effect.recompute_seconds,
-      effect.host.backward + saved * python::kUnpack * host_slowness(gpu) - idle_.backward);
+  const double forward =
+      std::max(effect.stall.forward, effect.host.forward + following.forward - idle_.forward);
+  const double backward = std::max(effect.stall.backward + effect.recompute_seconds,
+                                   effect.host.backward + following.backward - idle_.backward);
   const auto sent = static_cast<double>(effect.offloaded_bytes);
   return {static_cast<double>(effect.recomputed_bytes) + sent, sent, sent, forward + backward,
           static_cast<double>(deferred_bytes(run_, prices_, effect.needs))};

@@ -151,11 +151,4 @@ std::vector<SectionOptions> priced_choices(const Step& step, const Packing& pack
   return sections;
 }
 
-PassSeconds following_seconds(const Step& step, const SectionRun& run) {
-  const auto saved = static_cast<double>(std::ranges::count_if(run.values, &SurveyValue::saved));
-  const auto ops = static_cast<double>(run.ops.size());
-  return {step.on_host(python::kFollowOp * ops + python::kSave * saved),
-          step.on_host(python::kUnpack * saved)};
-}
-
 }  // namespace memplan::planner

@@ -46,7 +46,4 @@ std::vector<SectionOptions> activation_options(const Step& step, const Packing& 
 std::vector<SectionOptions> priced_choices(const Step& step, const Packing& packing,
                                            const std::map<std::string, SectionChoice>& choices);
 
-// The host's time to follow a run op by op, as the executor must once any section has a measure.
-PassSeconds following_seconds(const Step& step, const SectionRun& run);
-
 }  // namespace memplan::planner

@@ -37,7 +37,7 @@ void Rehearsal::add_runs(const std::vector<SectionOptions>& sections) {
     if (run.backward_begin >= 0)
       points_.push_back({run.backward_begin, Moment::kSectionsBackward, runs_.size()});
     Run& own = next.at(run.name);
-    runs_.push_back({&run, own.section, own.number++, following_seconds(step_, run)});
+    runs_.push_back({&run, own.section, own.number++, following_seconds(run, step_.gpu)});
   }
 }
 

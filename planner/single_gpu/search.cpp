@@ -78,7 +78,7 @@ Load period_seconds(const Step& step, bool with_update) {
 Choices with_following(Choices choices, const Step& step) {
   for (const SectionRun& run : step.survey.runs) {
     if (!step.contains(run.begin)) continue;
-    const PassSeconds following = following_seconds(step, run);
+    const PassSeconds following = following_seconds(run, step.gpu);
     choices.fixed.on(Period::kForward, Lane::kPython) += following.forward;
     choices.fixed.on(Period::kBackward, Lane::kPython) += following.backward;
   }

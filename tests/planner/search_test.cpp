@@ -81,7 +81,7 @@ TEST(Search, ASmallShortfallIsMetByRecomputingOneCheapOp) {
     recomputed.insert(recomputed.end(), option.recompute.begin(), option.recompute.end());
   EXPECT_EQ(recomputed, std::vector<std::string>{"gelu"});
   // The first kernel also waits while the executor follows the first layer.
-  const double following = following_seconds(job.step(), job.survey.runs.back()).forward;
+  const double following = following_seconds(job.survey.runs.back(), job.gpu).forward;
   EXPECT_NEAR(found.seconds, untouched.seconds + 50e-6 + following, 1e-12);
   EXPECT_NEAR(found.seconds_with_state_alone, untouched.seconds, 1e-12);
 }

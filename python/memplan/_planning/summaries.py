@@ -85,10 +85,8 @@ def summaries_of(
     `untouched` is the survey's own program, with nothing recomputed or moved. Measures free memory at different moments
     of the step, so the drop in the peak is shared out among them by the bytes that each frees.
     """
-    before, recomputing = (
-        plan.unplanned.seconds_per_step or 0,
-        sum(s["recompute_seconds"] for s in solution["sections"]),
-    )
+    before = plan.unplanned.seconds_per_step or 0
+    recomputing = sum(each["recompute_seconds"] for each in solution["sections"])
     # Recomputation is charged its own time even where it hides copies, which are then charged the rest.
     with_state = min(solution["seconds_with_state_alone"], max(untouched["seconds"], solution["seconds"] - recomputing))
     rows = [

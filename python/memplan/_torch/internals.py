@@ -192,7 +192,7 @@ def leaf_of_kind(kind: type[torch.Tensor], tensor: torch.Tensor, trains: bool) -
 
 
 def scale_in_place(tensor: torch.Tensor, factor: torch.Tensor) -> torch.Tensor:
-    """As mul_ by a tensor of one number, whose kernel takes four times as long because it broadcasts."""
+    """As mul_ by a tensor of one number, whose kernel cannot use vector loads because it broadcasts."""
     torch._foreach_mul_([tensor], factor.to(tensor.dtype))
     return tensor
 
