@@ -27,8 +27,8 @@ struct GpuProfile {
   // Billions of parameters that fused AdamW updates on the CPU in a second.
   double host_giga_updates_per_second = 0;
   bool measured = false;  // otherwise from published specifications
-  // The host's time to launch an op from Python. Xeon cloud hosts beside the H100 took 18 to 23.
-  double host_microseconds_per_op = 20;
+  // The host's time to launch an op from Python. Xeon cloud hosts took 15 to 30.
+  double host_microseconds_per_op = 22;
 
   [[nodiscard]] int capability() const { return major * 10 + minor; }
 };

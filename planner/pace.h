@@ -23,6 +23,7 @@ struct Clocks {
 class Stretch {
  public:
   void launch(double host_seconds, double device_seconds) {
+    host_seconds_ += host_seconds;
     from_host_.launch(host_seconds, device_seconds);
     from_device_.launch(host_seconds, device_seconds);
   }
@@ -35,8 +36,11 @@ class Stretch {
     return {std::max(start.host + from_host_.host, start.device + from_device_.host),
             std::max(start.host + from_host_.device, start.device + from_device_.device)};
   }
+  // The host's own work, without its waits.
+  [[nodiscard]] double host_seconds() const { return host_seconds_; }
 
  private:
+  double host_seconds_ = 0;
   // Its end if only the host's start held it up, and if only the GPU's did.
   Clocks from_host_{0, -HUGE_VAL};
   Clocks from_device_{-HUGE_VAL, 0};

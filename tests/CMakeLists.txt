@@ -6,7 +6,7 @@ set(CMAKE_UNITY_BUILD OFF)
 
 file(GLOB sources CONFIGURE_DEPENDS core/*.cpp memory/*.cpp ops/*.cpp planner/*.cpp)
 add_executable(memplan_tests ${sources})
-target_link_libraries(memplan_tests PRIVATE memplan::planner GTest::gtest_main)
+target_link_libraries(memplan_tests PRIVATE memplan::planner memplan::runtime GTest::gtest_main)
 gtest_discover_tests(memplan_tests DISCOVERY_MODE PRE_TEST)
 
 # Apart, so that ThreadSanitizer and compute-sanitizer can run it alone.

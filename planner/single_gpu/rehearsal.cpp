@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <numeric>
 #include <utility>
 
 #include "planner/single_gpu/traffic.h"
@@ -10,9 +11,15 @@ namespace memplan::planner {
 namespace {
 
 // The share of a CPU update's time that Python loses, since the update's threads take its cores.
-constexpr double kCpuUpdatePythonShare = 0.42;
+constexpr double kCpuUpdatePythonShare = 0.6;
+// A shared host launches this much more slowly while its neighbours are busy.
+constexpr double kBusyHostSlowness = 1.4;
 
 }  // namespace
+
+double Timing::cautious_seconds() const {
+  return std::midpoint(seconds, std::max(seconds, kBusyHostSlowness * host_work));
+}
 
 Rehearsal::Rehearsal(const Step& step, const std::vector<SectionOptions>& sections,
                      const Packing& packing, const Habits& habits, std::optional<StateMode> mode)
@@ -96,7 +103,8 @@ class Rehearsal::Walk {
       act(point);
     }
     go_through(rehearsal_.last_);
-    return {std::max({now(), traffic_.idle_at(), updated_on_cpu_at_}), waiting_for_host_};
+    return {std::max({now(), traffic_.idle_at(), updated_on_cpu_at_}), waiting_for_host_,
+            host_work_};
   }
 
  private:
@@ -115,11 +123,13 @@ class Rehearsal::Walk {
 
   void launch(double host_seconds, double device_seconds) {
     waiting_for_host_ += std::max(0.0, clocks_.host + host_seconds - clocks_.device);
+    host_work_ += host_seconds;
     clocks_.launch(host_seconds, device_seconds);
   }
   void go_through(const Stretch& stretch) {
     const double unhindered = stretch.after({-HUGE_VAL, clocks_.device}).device;
     clocks_ = stretch.after(clocks_);
+    host_work_ += stretch.host_seconds();
     waiting_for_host_ += clocks_.device - unhindered;
   }
   void wait_until(double time) { clocks_.device = std::max(clocks_.device, time); }
@@ -305,6 +315,7 @@ class Rehearsal::Walk {
   Traffic traffic_;
   Slots slots_;
   double waiting_for_host_ = 0;
+  double host_work_ = 0;
 
   double offloaded_at_ = 0;         // of the latest run's activations
   std::vector<double> fetched_at_;  // of each run's
@@ -319,6 +330,18 @@ class Rehearsal::Walk {
 Timing Rehearsal::time(std::span<const SectionOption* const> sections,
                        std::span<const ChunkOption* const> chunks) const {
   return Walk(*this, sections, chunks).run();
+}
+
+double seconds_with(const Trace& trace, const Survey& survey, const GpuProfile& gpu,
+                    const std::map<std::string, SectionChoice>& choices) {
+  const Timeline timeline(trace, host_slowness(gpu));
+  const Step step = heaviest_step(timeline, survey, gpu);
+  const Packing no_chunks;
+  const Habits habits = habits_of(step);
+  const std::vector<SectionOptions> priced = priced_choices(step, no_chunks, choices);
+  std::vector<const SectionOption*> sections(priced.size());
+  for (std::size_t i = 0; i < sections.size(); ++i) sections[i] = &priced[i].options.front();
+  return Rehearsal(step, priced, no_chunks, habits, std::nullopt).time(sections, {}).seconds;
 }
 
 }  // namespace memplan::planner

@@ -14,6 +14,11 @@ namespace memplan::planner {
 struct Timing {
   double seconds = 0;
   double waiting_for_host = 0;  // the part of that for which the GPU has nothing launched
+  double host_work = 0;         // what the host spends on launches, whether the GPU waits or not
+
+  // The mean of the step's time on the host as it was measured, and on a busy one. Of two plans
+  // that keep the GPU equally busy, this prefers the one that leaves the host time to spare.
+  [[nodiscard]] double cautious_seconds() const;
 };
 
 class Rehearsal {
@@ -67,5 +72,9 @@ class Rehearsal {
   std::vector<UpdateSeconds> updates_;     // by chunk
   Stretch last_;                           // the script's own update, if the plan leaves it alone
 };
+
+// The step's time with these choices for the sections, and the model's state left alone.
+double seconds_with(const Trace& trace, const Survey& survey, const GpuProfile& gpu,
+                    const std::map<std::string, SectionChoice>& choices);
 
 }  // namespace memplan::planner

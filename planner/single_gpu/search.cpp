@@ -21,9 +21,8 @@ constexpr int kFewestSlots = 2;
 constexpr double kManagedStateRisk = 1.002;
 // This is added where gradients or optimizer state may live on the host.
 constexpr double kStreamingRisk = 0.02;
-// And this where weights may live there too. Kernels wait for each of their loads, so they suffer
-// most from a host or a link that is slower than assumed.
-constexpr double kPagingRisk = 0.08;
+// And this where weights may live there too, since kernels wait for each of their loads.
+constexpr double kPagingRisk = 0.02;
 // And this where the CPU may update chunks, which also changes their rounding.
 constexpr double kCpuUpdateRisk = 0.02;
 // A rehearsal takes longer to time than the lanes, so it gets one move for this many of theirs.
@@ -168,13 +167,6 @@ Timing Search::time_of(const Variant& variant, const Picks& picks) const {
   return variant.rehearsal.time(sections, chunks);
 }
 
-double Search::seconds_with(const std::map<std::string, SectionChoice>& choices) const {
-  const std::vector<SectionOptions> priced = priced_choices(step_, fine_packing_, choices);
-  std::vector<const SectionOption*> sections(priced.size());
-  for (std::size_t i = 0; i < sections.size(); ++i) sections[i] = &priced[i].options.front();
-  return variants_.front().rehearsal.time(sections, {}).seconds;
-}
-
 Solution Search::describe(const Variant& variant, const Picks& picks) const {
   const Load load = total(variant.choices, picks);
   const Timing timing = time_of(variant, picks);
@@ -217,7 +209,7 @@ std::optional<Solution> Search::fastest(Bytes budget, Bytes host_budget, int eff
     for (auto& each : running) each.get();
   };
   const auto ranked_seconds = [&](const Candidate& each) {
-    return risk_of(each.variant->mode) * time_of(*each.variant, *each.picks).seconds;
+    return risk_of(each.variant->mode) * time_of(*each.variant, *each.picks).cautious_seconds();
   };
 
   for_all_at_once([&](Candidate& each) { each.picks = planner::fastest(each.choices, effort); });
@@ -228,7 +220,9 @@ std::optional<Solution> Search::fastest(Bytes budget, Bytes host_budget, int eff
   for_all_at_once([&](Candidate& each) {
     const double by_lanes = total(each.choices, *each.picks).step_seconds();
     if (risk_of(each.variant->mode) * by_lanes > kLaneSlack * to_beat) return;
-    const auto time = [&](const Picks& picks) { return time_of(*each.variant, picks).seconds; };
+    const auto time = [&](const Picks& picks) {
+      return time_of(*each.variant, picks).cautious_seconds();
+    };
     each.picks = refined(each.choices, *each.picks, time, effort / kMovesPerRefiningMove);
   });
   const Candidate& best = *std::ranges::min_element(candidates, {}, ranked_seconds);

@@ -37,8 +37,6 @@ class Search {
   [[nodiscard]] const Habits& habits() const { return habits_; }
   // The script as it is: every activation kept, and the model's state left alone.
   [[nodiscard]] Solution untouched() const;
-  // The step's time with these choices for the sections, and the model's state left alone.
-  [[nodiscard]] double seconds_with(const std::map<std::string, SectionChoice>& choices) const;
 
  private:
   // One problem for the annealing. Each mode has its own, since a mode changes all the chunks.

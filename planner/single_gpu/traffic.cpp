@@ -31,6 +31,8 @@ double Traffic::copy(Queue& direction, Bytes bytes, double ready) {
 
 double Traffic::idle_at() const { return std::max(inward_.idle_at, outward_.idle_at); }
 
+std::size_t prefetch_distance(std::size_t slots) { return std::max<std::size_t>(slots, 3) - 2; }
+
 Slots::Slots(Traffic& traffic, Bytes chunk_bytes, std::size_t slots, std::vector<std::size_t> order)
     : traffic_(traffic),
       chunk_bytes_(chunk_bytes),
@@ -83,8 +85,7 @@ double Slots::use(std::size_t chunk, double now) {
   }
   in_use_ = load(position_);
   in_use_->needed_at = next_use_[position_];
-  // As the plan's `prefetch` does, this leaves one slot for the chunk that is being written back.
-  const std::size_t distance = std::max<std::size_t>(slots_.size(), 3) - 2;
+  const std::size_t distance = prefetch_distance(slots_.size());
   for (std::size_t ahead = 1; ahead <= distance; ++ahead) load(position_ + ahead);
   ++position_;
   return std::max(now, in_use_->ready_at);

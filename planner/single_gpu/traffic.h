@@ -32,6 +32,9 @@ class Traffic {
   Queue both_;
 };
 
+// How many chunks are loaded ahead of the one in use. One slot is left for a write-back.
+std::size_t prefetch_distance(std::size_t slots);
+
 // The slots through which weights on the host pass. It acts out runtime/chunk_store.h.
 class Slots {
  public:

@@ -1,4 +1,5 @@
 #include "planner/single_gpu/search.h"
+#include "planner/single_gpu/traffic.h"
 #include "python/bindings/profile.h"
 #include "python/bindings/survey.h"
 
@@ -23,11 +24,6 @@ class Planner {
   }
   py::dict leanest(Bytes host_budget) const { return describe(search_.leanest(host_budget)); }
   py::dict untouched() const { return describe(search_.untouched()); }
-  double seconds_with(const std::map<std::string, std::pair<Keys, Keys>>& sections) const {
-    std::map<std::string, SectionChoice> choices;
-    for (const auto& [name, keys] : sections) choices[name] = {keys.first, keys.second};
-    return search_.seconds_with(choices);
-  }
   bool leaves_gradients_alone() const { return search_.habits().leaves_gradients_alone; }
 
  private:
@@ -55,6 +51,7 @@ class Planner {
     return py::dict("sections"_a = sections, "chunks"_a = chunks,
                     "chunk_bytes"_a = solution.packing->chunk_bytes,
                     "in_backward"_a = mode.in_backward, "slots"_a = mode.slots,
+                    "prefetch"_a = prefetch_distance(static_cast<std::size_t>(mode.slots)),
                     "fused"_a = mode.fused && !survey_.is_fused, "peak"_a = solution.peak,
                     "host_bytes"_a = solution.host_bytes, "seconds"_a = solution.seconds,
                     "waits_for_host"_a = solution.waits_for_host,
@@ -65,6 +62,13 @@ class Planner {
   GpuProfile gpu_;
   Search search_;
 };
+
+double seconds_with_keys(const Trace& trace, const py::object& survey, const py::object& gpu,
+                         const std::map<std::string, std::pair<Keys, Keys>>& sections) {
+  std::map<std::string, SectionChoice> choices;
+  for (const auto& [name, keys] : sections) choices[name] = {keys.first, keys.second};
+  return seconds_with(trace, from_attributes<Survey>(survey), to_profile(gpu), choices);
+}
 
 using PlainLoad = std::pair<std::array<double, kPeriods * kLanes>, std::vector<double>>;
 
@@ -90,9 +94,9 @@ void bind_planner(py::module_& module) {
            "effort"_a = kDefaultMovesPerGroup)
       .def("leanest", &Planner::leanest)
       .def("untouched", &Planner::untouched)
-      .def("seconds_with", &Planner::seconds_with)
       .def_property_readonly("leaves_gradients_alone", &Planner::leaves_gradients_alone);
   module.def("choose", choose);
+  module.def("seconds_with", seconds_with_keys);
   module.def("step_seconds", [](const Trace& trace, const py::object& gpu) {
     return Timeline(trace, host_slowness(to_profile(gpu))).step_seconds();
   });

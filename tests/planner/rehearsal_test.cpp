@@ -2,9 +2,11 @@
 
 #include <gtest/gtest.h>
 
+#include <numeric>
 #include <random>
 
 #include "planner/single_gpu/traffic.h"
+#include "runtime/chunk_store.h"
 #include "tests/planner/toy_job.h"
 
 namespace memplan::planner {
@@ -51,6 +53,57 @@ TEST(Slots, AChunkThatTheCpuRewritesIsLoadedAfterThat) {
   EXPECT_NEAR(store.use(1, 0), 5 + 1 / kOneWay, kRounding);
 }
 
+// The copies that the real store makes in a step, once the steps repeat.
+runtime::ChunkStore::Traffic real_traffic(const std::vector<std::size_t>& order, std::size_t slots,
+                                          std::size_t first_write) {
+  runtime::Device& device = runtime::emulated_device();
+  const runtime::Stream stream(device);
+  runtime::ChunkStore store(device, kKiB, std::ranges::max(order) + 1,
+                            allocate_gpu(device, static_cast<Bytes>(slots) * kKiB));
+  store.set_order(order, prefetch_distance(slots));
+  runtime::ChunkStore::Traffic before;
+  for (int step = 0; step < 3; ++step) {
+    before = store.traffic();
+    for (std::size_t i = 0; i < order.size(); ++i) {
+      store.acquire(order[i], stream);
+      store.release(order[i], stream, i >= first_write);
+    }
+  }
+  return {store.traffic().loads - before.loads, store.traffic().write_backs - before.write_backs};
+}
+
+TEST(Slots, CopyAsOftenAsTheRealStoreDoes) {
+  std::mt19937_64 random(0);
+  for (int round = 0; round < 100; ++round) {
+    const std::size_t slots = 2 + random() % 3;
+    const std::size_t chunks = slots + 1 + random() % 12;
+    // A forward pass, and a backward pass that goes back a chunk wherever it recomputes.
+    std::vector<std::size_t> order(chunks);
+    std::iota(order.begin(), order.end(), 0);
+    for (std::size_t chunk = chunks - 2; chunk > 0; --chunk) {
+      if (chunk > 1 && random() % 3 == 0) order.push_back(chunk - 1);
+      order.push_back(chunk);
+    }
+    order.erase(std::unique(order.begin(), order.end()), order.end());
+    const std::size_t first_write = random() % 2 == 0 ? chunks : order.size();
+
+    // Only the limit on both directions counts, so the time is the number of copies.
+    GpuProfile gpu = toy_gpu();
+    gpu.to_device_gb_per_second = gpu.to_host_gb_per_second = HUGE_VAL;
+    gpu.both_ways_gb_per_second = 1 / kBothWays;
+    Traffic traffic(gpu);
+    Slots rehearsed(traffic, kGB, slots, order);
+    for (std::size_t i = 0; i < order.size(); ++i) {
+      rehearsed.use(order[i], 0);
+      if (i >= first_write) rehearsed.modify_chunk_in_use();
+    }
+    const auto [loads, write_backs] = real_traffic(order, slots, first_write);
+    // A rehearsal starts idle, so it may differ by the copies that cross the step's bounds.
+    EXPECT_NEAR(traffic.idle_at(), static_cast<double>(loads + write_backs), 1 + kRounding)
+        << round;
+  }
+}
+
 // A toy job's step, with every activation kept unless a test picks otherwise.
 struct Rehearsed {
   Rehearsed(ToyScript script, StateMode state_mode) : job(std::move(script)), mode(state_mode) {
@@ -59,12 +112,16 @@ struct Rehearsed {
   }
 
   [[nodiscard]] double seconds(const Picks& chunk_picks, const Picks& section_picks = {}) const {
+    return time(chunk_picks, section_picks).seconds;
+  }
+
+  [[nodiscard]] Timing time(const Picks& chunk_picks, const Picks& section_picks = {}) const {
     std::vector<const SectionOption*> picked_sections(sections.size());
     std::vector<const ChunkOption*> chunks(options.size());
     for (std::size_t i = 0; i < sections.size(); ++i)
       picked_sections[i] = &sections[i].options.at(section_picks.empty() ? 0 : section_picks[i]);
     for (std::size_t i = 0; i < options.size(); ++i) chunks[i] = &options[i].at(chunk_picks.at(i));
-    return Rehearsal(step, sections, packing, habits, mode).time(picked_sections, chunks).seconds;
+    return Rehearsal(step, sections, packing, habits, mode).time(picked_sections, chunks);
   }
 
   ToyJob job;
@@ -94,6 +151,25 @@ TEST(Rehearsal, TheStepWaitsForACpuUpdateThatNothingHides) {
   // The first layer's gradients are the last to be ready.
   EXPECT_GT(job.seconds({2, 0, 0, 0}), resident + on_cpu);
   EXPECT_LT(job.seconds({0, 0, 0, 2}), resident);
+}
+
+TEST(Rehearsal, PagingCountsAgainstAPlanOnlyWhereTheHostHasLittleTimeToSpare) {
+  const auto paged = [](std::int64_t product_nanoseconds) {
+    const Rehearsed job({.layers = std::vector<ToyLayer>(
+                             8, {.weight = kMiB, .product_nanoseconds = product_nanoseconds})},
+                        {.in_backward = true, .streams = true, .slots = 4});
+    Picks picks;
+    for (const std::vector<ChunkOption>& options : job.options) {
+      const auto found = std::ranges::find_if(options, &ChunkOption::weights_on_host);
+      picks.push_back(static_cast<std::size_t>(found - options.begin()));
+    }
+    EXPECT_GT(job.time(picks).host_work, job.time(Picks(picks.size())).host_work);
+    return job.time(picks);
+  };
+  const Timing long_kernels = paged(10'000'000);
+  const Timing short_kernels = paged(100'000);
+  EXPECT_EQ(long_kernels.cautious_seconds(), long_kernels.seconds);
+  EXPECT_GT(short_kernels.cautious_seconds(), 1.1 * short_kernels.seconds);
 }
 
 TEST(Rehearsal, NoStepIsShorterThanItsKernelsOrItsCopies) {

@@ -74,17 +74,20 @@ TEST(Stretch, EndsWhereItsLaunchesAndWaitsWouldOneByOne) {
     const Clocks start{5 * seconds(random), 5 * seconds(random)};
     Clocks stepped = start;
     Stretch stretch;
+    double host_work = 0;
     for (auto left = random() % 12; left > 0; --left) {
       const double host = seconds(random);
       const double device = seconds(random);
       stepped.launch(host, device);
       stretch.launch(host, device);
+      host_work += host;
       if (random() % 5 > 0) continue;
       stepped.synchronize();
       stretch.synchronize();
     }
     EXPECT_NEAR(stretch.after(start).host, stepped.host, 1e-12);
     EXPECT_NEAR(stretch.after(start).device, stepped.device, 1e-12);
+    EXPECT_EQ(stretch.host_seconds(), host_work);
   }
 }
 
@@ -102,11 +105,22 @@ double host_seconds_of_last(std::initializer_list<const char*> ops, Phase phase 
 TEST(HostTime, DependsOnTheKindOfOp) {
   const double plain = host_seconds_of_last({"aten::add"});
   EXPECT_GT(host_seconds_of_last({"aten::add"}, Phase::kRecompute), plain);
-  for (const char* op : {"aten::cudnn_convolution", "triton::norm", "aten::_foreach_add_"})
+  for (const char* op :
+       {"aten::cudnn_convolution", "aten::_grouped_mm", "triton::norm", "aten::_foreach_add_"})
     EXPECT_GT(host_seconds_of_last({op}), plain) << op;
   GpuProfile gpu;
   gpu.host_microseconds_per_op = 2 * kReferenceMicrosecondsPerOp;
   EXPECT_DOUBLE_EQ(host_slowness(gpu), 2);
+}
+
+TEST(HostTime, ABackwardPassStartsOnceHoweverOftenItRecomputes) {
+  TraceBuilder builder;
+  for (const Phase phase :
+       {Phase::kForward, Phase::kBackward, Phase::kBackward, Phase::kRecompute, Phase::kBackward})
+    builder.run(phase, 1);
+  const std::vector<double> seconds = host_seconds_of(builder.trace);
+  EXPECT_GT(seconds[1], 5 * seconds[2]);
+  EXPECT_EQ(seconds[4], seconds[2]);
 }
 
 TEST(HostTime, EnteringCompiledCodeCostsMoreThanGoingOnInIt) {

@@ -222,6 +222,7 @@ class Solution(TypedDict):
     chunk_bytes: int
     in_backward: bool
     slots: int
+    prefetch: int
     fused: bool
     peak: int
     host_bytes: int
@@ -235,8 +236,10 @@ class Planner:
     def fastest(self, budget: int, host_budget: int, effort: int = ...) -> Solution | None: ...
     def leanest(self, host_budget: int) -> Solution: ...
     def untouched(self) -> Solution: ...
-    def seconds_with(self, sections: dict[str, tuple[set[str], set[str]]]) -> float: ...
 
+def seconds_with(
+    trace: Trace, survey: object, gpu: object, sections: dict[str, tuple[set[str], set[str]]]
+) -> float: ...
 def step_seconds(trace: Trace, gpu: object) -> list[float]: ...
 
 # Estimates, and the planner for many GPUs.

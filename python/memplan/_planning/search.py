@@ -321,7 +321,7 @@ class Planning:
             needed = format_size(chosen.needed + PAGE)
             raise DoesNotFit(f"These choices need {needed}, and the limit is {format_size(self._limits.device)}.")
         keys = {each.module: (set(each.recompute), set(each.offload)) for each in plan.sections}
-        seconds = _core.Planner(surveyed.trace, surveyed.survey, self._gpu, exact=True).seconds_with(keys)
+        seconds = _core.seconds_with(surveyed.trace, surveyed.survey, self._gpu, keys)
         plan = self._with_proof(self._with_figures(chosen, seconds), surveyed.prover)
         drop = plan.unplanned.peak_reserved - plan.predicted.peak_reserved - sum(row.saves for row in plan.measures)
         cost = seconds + chosen.retry_seconds - self._plain_seconds

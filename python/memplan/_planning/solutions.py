@@ -35,7 +35,7 @@ def _state(solution: _core.Solution) -> StatePlacement | None:
         fused=solution["fused"],
         chunk_bytes=solution["chunk_bytes"],
         slots=slots,
-        prefetch=max(1, slots - 2),
+        prefetch=solution["prefetch"] if slots else 1,
         chunks=chunks,
     )
 
