@@ -17,6 +17,8 @@ from memplan._gpus.catalog import profile_name
 _COPY_BYTES = 512 << 20
 _MATRIX_SIDE = 8192
 _CONTEXT_MARGIN = 128 << 20
+# On a shared host, launches slow by half for seconds at a time, so they are timed for longer than that.
+_LAUNCHING_SECONDS = 5
 
 
 def _seconds(action: Callable[[], object], repeats: int = 10) -> float:
@@ -57,7 +59,10 @@ def _microseconds_per_op() -> float:
         for _ in range(layers):
             hidden = hidden + F.gelu(F.linear(F.layer_norm(hidden, (64,)), weight, bias))
 
-    return statistics.median(_seconds(forward, 1) for _ in range(50)) / (layers * ops_in_layer) * 1e6
+    rounds, end = [], time.perf_counter() + _LAUNCHING_SECONDS
+    while time.perf_counter() < end:
+        rounds.append(_seconds(forward, 1))
+    return statistics.fmean(rounds) / (layers * ops_in_layer) * 1e6
 
 
 def _rates(half: torch.dtype) -> dict[str, float]:
