@@ -22,6 +22,7 @@ from threading import Barrier, Lock
 from typing import Any
 
 from fresh_processes import fresh_processes
+from memplan._gpus.catalog import find_gpu
 
 SCRIPT = Path(__file__).parent / "jobs/timed.py"
 # Budgets in GiB: from a quarter to four fifths of each job's unplanned allocated peak.
@@ -49,8 +50,8 @@ BUDGETS = EAGER | STACKS
 # The first budget of these is also planned in memplan's arena.
 IN_THE_ARENA = ("llama_1b_bf16", "gpt2_varying_length", "resnet50_fp32", "mixtral_small", "liger_llama")
 FIGURES = ("peak_reserved", "seconds_per_step")
-# Starting a job takes longer than timing it, so this many start at once, within this much of the GPU.
-WAVE, WAVE_BYTES = 17, 60 << 30
+# Starting a job takes longer than timing it, so this many start at once, within this share of the GPU.
+WAVE, WAVE_SHARE = 17, 0.75
 ROUNDS = 8
 
 
@@ -68,6 +69,7 @@ def plan(folder: Path, gpu: str, jobs: list[str]) -> None:
 
     cases = [(job, budget, "") for job in jobs or BUDGETS for budget in BUDGETS[job]]
     cases += [(job, BUDGETS[job][0], "-arena") for job in jobs or BUDGETS if job in IN_THE_ARENA]
+    cases.sort(key=lambda case: case[0] not in STACKS)  # those take longest
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         for line in pool.map(make, cases):
             print(line, flush=True)
@@ -109,9 +111,10 @@ def run_one(path: Path, barrier: Barrier, turn: Lock) -> dict[str, Any]:
 
 def waves_of(plans: dict[Path, Any]) -> Iterator[list[Path]]:
     wave: list[Path] = []
+    room = WAVE_SHARE * find_gpu(next(iter(plans.values()))["gpu"]).total_memory
     # A wave lasts as long as its slowest start, so the jobs on other stacks go together.
     for path in sorted(plans, key=lambda path: (job_of(path) not in STACKS, -plans[path]["predicted"]["host_bytes"])):
-        if len(wave) == WAVE or sum(plans[each]["cap"] for each in [*wave, path]) > WAVE_BYTES:
+        if len(wave) == WAVE or sum(plans[each]["cap"] for each in [*wave, path]) > room:
             yield wave
             wave = []
         wave.append(path)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import os
+import random
 import statistics
 import subprocess
 import sys
@@ -19,7 +20,7 @@ from memplan._formats import codec
 from memplan._formats.plan import PlanData
 from planned_jobs import BUDGETS, SCRIPT
 
-TURNS, STEPS_IN_TURN, CAPPED_STEPS = 40, 2, 8
+PAIRS, CAPPED_STEPS = 60, 8
 
 
 def memplan(*arguments: object) -> None:
@@ -42,25 +43,36 @@ def cost_of(path: Path) -> str:
     """Two processes differ by more than a light plan costs, so one process takes turns."""
     sys.path.insert(0, str(SCRIPT.parent))
     import torch
-    from memplan import Plan
+    from memplan._executor.attach import attach, limit_memory
+    from memplan._executor.executor import Executor
     from timed import WORKLOADS
 
-    job, loaded = WORKLOADS[path.stem](), Plan.load(path)
+    loaded = codec.load(path, PlanData)
+    lift_cap = limit_memory(loaded, torch.device("cuda", 0))
+    job = WORKLOADS[path.stem]()
 
-    def turn() -> float:
-        job.timed_steps(1)  # applying a plan empties the allocator's cache
-        return sum(job.timed_steps(STEPS_IN_TURN))
+    def last_of(steps: int, is_planned: bool) -> float:
+        """The plan is attached as `memplan run` does it, which adopts the model in its first step."""
+        executor = Executor(loaded)
+        executor.watch(job.optimizer)
+        undo = attach(executor) if is_planned else [executor.remove]
+        seconds = job.timed_steps(steps)[-1]
+        while undo:
+            undo.pop()()
+        return seconds
 
-    with loaded.apply(job.model, job.optimizer):
-        job.timed_steps(max(job.steps, CAPPED_STEPS))
+    last_of(max(job.steps, CAPPED_STEPS), is_planned=True)
     retries = torch.cuda.memory_stats()["num_alloc_retries"]
     # The cap was predicted for a run from the start, and costs nothing unless it causes retries.
-    uncapped, ratios = Plan(loaded.to_dict() | {"cap": None}), []
-    for _ in range(TURNS):
-        with uncapped.apply(job.model, job.optimizer):
-            planned = turn()
-        ratios.append(planned / turn())
-    return f"{statistics.median(ratios) - 1:+.1%} against no plan, and {retries} retries under its cap"
+    lift_cap()
+    # A host's speed changes within seconds, so the two sides of a pair are neighbours, and each goes first in turn.
+    pairs = [{each: last_of(2, each) for each in (i % 2 == 0, i % 2 == 1)} for i in range(PAIRS)]
+    costs = [pair[True] / pair[False] - 1 for pair in pairs]
+    medians = statistics.quantiles((statistics.median(random.choices(costs, k=PAIRS)) for _ in range(1000)), n=20)
+    return (
+        f"{statistics.median(costs):+.1%} against no plan (90% interval {medians[0]:+.1%} to {medians[-1]:+.1%}), "
+        f"and {retries} retries under its cap"
+    )
 
 
 if __name__ == "__main__":

@@ -209,6 +209,14 @@ def test_a_copy_trains_with_no_plan_and_is_warned_of(torch_device, offloads):
         assert_same(offloads(copy.deepcopy(model), tokens), (expected, 0))
 
 
+def test_a_plan_with_no_measure_adds_nothing_to_the_calls_of_layers(torch_device):
+    model, _ = build(torch_device)
+    plain = nn.Module.__call__
+    with plan_for(model).apply(model):
+        assert nn.Module.__call__ is plain
+        assert all(layer._compiled_call_impl is None for layer in model.blocks.modules())
+
+
 def test_a_replaced_layer_takes_over_its_measures(torch_device, offloads):
     model, tokens = build(torch_device)
     expected = gradients(model, tokens)

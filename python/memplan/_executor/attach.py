@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from memplan._base.errors import BadInput
-from memplan._base.patching import Function
+from memplan._base.patching import Function, Undo
 from memplan._executor import structure
 from memplan._executor.executor import Executor
 from memplan._executor.replicas import end_spills_before_replication
@@ -101,8 +101,10 @@ def apply_to(
         executor.remove()
         raise
     _planned[model] = True
-    _kinds.add(type(model))
-    _applied.join(executor)
+    # Watching for copies slows every module's call, and without a measure a copy trains as the model does.
+    if plan.changes_the_run:
+        _kinds.add(type(model))
+        _applied.join(executor)
     allow_dynamo_through()
     if target.type == "cuda":
         torch.cuda.empty_cache()
@@ -110,8 +112,8 @@ def apply_to(
     return undo
 
 
-def attach(executor: Executor, before_adopting: Callable[[nn.Module], str | None] | None = None) -> None:
-    """Applies the plan for the rest of the process. Each model is adopted when the script first calls it."""
+def attach(executor: Executor, before_adopting: Callable[[nn.Module], str | None] | None = None) -> list[Undo]:
+    """Applies the plan to each model when the script first calls it. Returns the functions that end that."""
     seen, depth = WeakIdKeyDictionary(), threading.local()
     if executor.loader:
         executor.loader.spills = True
@@ -149,6 +151,6 @@ def attach(executor: Executor, before_adopting: Callable[[nn.Module], str | None
         initialize(optimizer, *args, **kwargs)
         executor.watch(optimizer)
 
-    intercept_every_call(call_module)
+    undo = [executor.remove, intercept_every_call(call_module), intercept_new_optimizers(initialize_optimizer)]
     allow_dynamo_through()
-    intercept_new_optimizers(initialize_optimizer)
+    return undo
