@@ -92,11 +92,10 @@ class Surveyor(Executor):
 
     def name_for(self, model: nn.Module) -> str:
         kind = type(model).__name__
-        name = next(each for n in itertools.count(1) if (each := kind if n == 1 else f"{kind}{n}") not in self.models)
-        self.plan.models.append(PlannedModel(name, structure.signature_of(model)))
-        return name
+        return next(each for n in itertools.count(1) if (each := kind if n == 1 else f"{kind}{n}") not in self.models)
 
     def adopt(self, model: nn.Module, name: str) -> None:
+        self.plan.models.append(PlannedModel(name, structure.signature_of(model)))
         pageable = {
             id(p) for module in model.modules() for p in module.parameters(False) if structure.is_pageable(module, p)
         }
