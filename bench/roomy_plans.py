@@ -20,7 +20,7 @@ from memplan._formats import codec
 from memplan._formats.plan import PlanData
 from planned_jobs import BUDGETS, SCRIPT
 
-PAIRS, CAPPED_STEPS = 60, 8
+PAIRS, CAPPED_STEPS = 80, 8
 
 
 def memplan(*arguments: object) -> None:
@@ -43,7 +43,7 @@ def cost_of(path: Path) -> str:
     """Two processes differ by more than a light plan costs, so one process takes turns."""
     sys.path.insert(0, str(SCRIPT.parent))
     import torch
-    from memplan._executor.attach import attach, limit_memory
+    from memplan._executor.attach import limit_memory
     from memplan._executor.executor import Executor
     from timed import WORKLOADS
 
@@ -52,13 +52,12 @@ def cost_of(path: Path) -> str:
     job = WORKLOADS[path.stem]()
 
     def last_of(steps: int, is_planned: bool) -> float:
-        """The plan is attached as `memplan run` does it, which adopts the model in its first step."""
         executor = Executor(loaded)
-        executor.watch(job.optimizer)
-        undo = attach(executor) if is_planned else [executor.remove]
+        executor.adopt(job.model, loaded.models[0].name)
+        if not is_planned:
+            executor.remove()
         seconds = job.timed_steps(steps)[-1]
-        while undo:
-            undo.pop()()
+        executor.remove()
         return seconds
 
     last_of(max(job.steps, CAPPED_STEPS), is_planned=True)

@@ -69,6 +69,7 @@ def test_a_plan_fits_when_it_is_traced_and_refuses_more(planned, memplan_cli):
         < plan["unplanned"]["peak_reserved"] / 2
     )
     assert plan["chunked_losses"] and plan["state"]["update_in_backward"] and "saves" in outcome.stdout
+    assert len(plan["models"]) == 1
     times = [point["seconds_per_step"] for point in plan["curve"]]
     assert times[0] > times[-1] > 0
     assert (
@@ -83,6 +84,16 @@ def test_a_plan_fits_when_it_is_traced_and_refuses_more(planned, memplan_cli):
 def test_a_script_that_fits_is_left_alone(planned):
     _, outcome, plan = planned("20GiB")
     assert not (plan["segments"] or plan["state"] or plan["chunked_losses"]) and "needs no change" in outcome.stdout
+
+
+def test_a_plan_with_no_measure_stops_watching_calls_once_it_has_its_model(planned, memplan_cli):
+    habit = (
+        "model[0].register_forward_hook(lambda *_: print('watched:', "
+        "any(each.filename.endswith('attach.py') for each in __import__('traceback').extract_stack())))"
+    )
+    script, _, _ = planned("20GiB", habit=habit, layers=1)
+    outcome = memplan_cli("trace", "--plan", "plan.json", script, 4096)
+    assert re.findall("watched: (.*)", outcome.stdout + outcome.stderr) == ["True", "False", "False"]
 
 
 @pytest.mark.parametrize(

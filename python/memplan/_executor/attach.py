@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from memplan._base.errors import BadInput
-from memplan._base.patching import Function, Undo
+from memplan._base.patching import Function
 from memplan._executor import structure
 from memplan._executor.executor import Executor
 from memplan._executor.replicas import end_spills_before_replication
@@ -112,8 +112,18 @@ def apply_to(
     return undo
 
 
-def attach(executor: Executor, before_adopting: Callable[[nn.Module], str | None] | None = None) -> list[Undo]:
-    """Applies the plan to each model when the script first calls it. Returns the functions that end that."""
+def _has_nothing_left_to_find(executor: Executor) -> bool:
+    """Whether a plan with no measure has all its models. Looking for more would slow each module's call.
+
+    Compiled code does not pay for that, and might be compiled again if the calls changed.
+    """
+    plan = executor.plan
+    is_idle = not (plan.changes_the_run or plan.script_compiles or executor.needs_tape())
+    return is_idle and len(executor.models) == len(plan.models)
+
+
+def attach(executor: Executor, before_adopting: Callable[[nn.Module], str | None] | None = None) -> None:
+    """Applies the plan for the rest of the process. Each model is adopted when the script first calls it."""
     seen, depth = WeakIdKeyDictionary(), threading.local()
     if executor.loader:
         executor.loader.spills = True
@@ -141,6 +151,8 @@ def attach(executor: Executor, before_adopting: Callable[[nn.Module], str | None
             return call(module, *args, **kwargs)
         if module not in seen:
             meet(module)
+        elif _has_nothing_left_to_find(executor):
+            stop_watching()
         depth.inside = True
         try:
             return call(module, *args, **kwargs)
@@ -151,6 +163,6 @@ def attach(executor: Executor, before_adopting: Callable[[nn.Module], str | None
         initialize(optimizer, *args, **kwargs)
         executor.watch(optimizer)
 
-    undo = [executor.remove, intercept_every_call(call_module), intercept_new_optimizers(initialize_optimizer)]
+    stop_watching = intercept_every_call(call_module)
     allow_dynamo_through()
-    return undo
+    intercept_new_optimizers(initialize_optimizer)
