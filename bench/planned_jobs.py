@@ -53,6 +53,7 @@ FIGURES = ("peak_reserved", "seconds_per_step")
 # Starting a job takes longer than timing it, so this many start at once, within this share of the GPU.
 WAVE, WAVE_SHARE = 17, 0.75
 ROUNDS = 8
+HOST_SECONDS = 0.2
 
 
 def plan(folder: Path, gpu: str, jobs: list[str]) -> None:
@@ -109,6 +110,20 @@ def run_one(path: Path, barrier: Barrier, turn: Lock) -> dict[str, Any]:
             meetings.pop().wait()
 
 
+def time_the_host(barrier: Barrier, turn: Lock) -> float:
+    """Takes a turn in each round, and times launches as `memplan calibrate` does."""
+    from memplan._worker.on_gpu.gpu_profile import microseconds_per_op
+
+    microseconds_per_op(HOST_SECONDS)  # starts CUDA
+    rounds = []
+    for _ in range(ROUNDS):
+        barrier.wait()
+        with turn:
+            rounds.append(microseconds_per_op(HOST_SECONDS))
+    barrier.wait()
+    return statistics.median(rounds)
+
+
 def waves_of(plans: dict[Path, Any]) -> Iterator[list[Path]]:
     wave: list[Path] = []
     room = WAVE_SHARE * find_gpu(next(iter(plans.values()))["gpu"]).total_memory
@@ -122,11 +137,13 @@ def waves_of(plans: dict[Path, Any]) -> Iterator[list[Path]]:
 
 
 def measure(plans: dict[Path, Any]) -> Iterator[tuple[Path, dict[str, Any]]]:
-    with multiprocessing.Manager() as manager, fresh_processes(WAVE, "torchvision", "timm") as pool:
+    with multiprocessing.Manager() as manager, fresh_processes(WAVE + 1, "torchvision", "timm") as pool:
         for wave in waves_of(plans):
-            signals = manager.Barrier(len(wave)), manager.Lock()
+            signals = manager.Barrier(len(wave) + 1), manager.Lock()
+            host = pool.submit(time_the_host, *signals)
             runs = [pool.submit(run_one, path, *signals) for path in wave]
-            yield from ((path, each.result()) for path, each in zip(wave, runs, strict=True))
+            for path, each in zip(wave, runs, strict=True):
+                yield path, each.result() | {"host_microseconds_per_op": round(host.result(), 1)}
 
 
 def run(folder: Path) -> None:

@@ -17,9 +17,9 @@ constexpr double kBusyHostSlowness = 1.4;
 
 }  // namespace
 
-double Timing::cautious_seconds() const {
-  return std::midpoint(seconds, std::max(seconds, kBusyHostSlowness * host_work));
-}
+double Timing::on_busy_host() const { return std::max(seconds, kBusyHostSlowness * host_work); }
+
+double Timing::cautious_seconds() const { return std::midpoint(seconds, on_busy_host()); }
 
 Rehearsal::Rehearsal(const Step& step, const std::vector<SectionOptions>& sections,
                      const Packing& packing, const Habits& habits, std::optional<StateMode> mode)

@@ -16,8 +16,10 @@ struct Timing {
   double waiting_for_host = 0;  // the part of that for which the GPU has nothing launched
   double host_work = 0;         // what the host spends on launches, whether the GPU waits or not
 
-  // The mean of the step's time on the host as it was measured, and on a busy one. Of two plans
-  // that keep the GPU equally busy, this prefers the one that leaves the host time to spare.
+  // The least that the step takes while other work slows the host.
+  [[nodiscard]] double on_busy_host() const;
+  // The mean of that and `seconds`. Of two plans that keep the GPU equally busy, this prefers the
+  // one that leaves the host time to spare.
   [[nodiscard]] double cautious_seconds() const;
 };
 

@@ -179,7 +179,8 @@ Solution Search::describe(const Variant& variant, const Picks& picks) const {
       .peak = static_cast<Bytes>(*std::max_element(load.bytes.begin(), load.bytes.end() - 1)),
       .host_bytes = static_cast<Bytes>(load.bytes.back()),
       .seconds = timing.seconds,
-      .waits_for_host = timing.waiting_for_host > kHostBoundShare * timing.seconds};
+      .waits_for_host = timing.waiting_for_host > kHostBoundShare * timing.seconds,
+      .may_wait_for_host = timing.on_busy_host() > (1 + kHostBoundShare) * timing.seconds};
   for (std::size_t i = 0; i < sections_.size(); ++i) {
     solution.sections.emplace_back(sections_[i].name,
                                    sections_[i].options[std::exchange(kept[i], 0)]);

@@ -18,6 +18,8 @@ struct Solution {
   double seconds_with_state_alone = 0;
   // The GPU spends a good part of the step waiting for Python to launch kernels.
   bool waits_for_host = false;
+  // It would on a busy host.
+  bool may_wait_for_host = false;
 };
 
 // Prices every option once, and then answers for any budget. The arguments must outlive it.

@@ -55,6 +55,7 @@ class Planner {
                     "fused"_a = mode.fused && !survey_.is_fused, "peak"_a = solution.peak,
                     "host_bytes"_a = solution.host_bytes, "seconds"_a = solution.seconds,
                     "waits_for_host"_a = solution.waits_for_host,
+                    "may_wait_for_host"_a = solution.may_wait_for_host,
                     "seconds_with_state_alone"_a = solution.seconds_with_state_alone);
   }
 

@@ -51,12 +51,14 @@ TEST(Search, TheUntouchedJobHasItsOwnPeakAndTime) {
   EXPECT_EQ(untouched.host_bytes, 0);
   EXPECT_FALSE(untouched.mode);
   EXPECT_FALSE(untouched.waits_for_host);
+  EXPECT_FALSE(untouched.may_wait_for_host);
 }
 
 TEST(Search, ShortKernelsWaitForTheHost) {
   const ToyJob job({.layers = {{.product_nanoseconds = 2000, .gelu_nanoseconds = 1000}}});
   const Solution untouched = search_of(job).untouched();
   EXPECT_TRUE(untouched.waits_for_host);
+  EXPECT_TRUE(untouched.may_wait_for_host);
   const Step step = job.step();
   // The update's kernel runs after the last launch.
   EXPECT_NEAR(untouched.seconds, step.timeline.host_seconds(step.begin, step.end) + 1e-6, 1e-12);

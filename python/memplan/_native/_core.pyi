@@ -228,6 +228,7 @@ class Solution(TypedDict):
     host_bytes: int
     seconds: float
     waits_for_host: bool
+    may_wait_for_host: bool
     seconds_with_state_alone: float
 
 class Planner:

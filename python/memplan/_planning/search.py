@@ -197,9 +197,10 @@ class Planning:
             self._notes.append(
                 "No host budget was given, so the host is taken to have room for what the plan puts there."
             )
-        if solution["waits_for_host"]:
+        if solution["waits_for_host"] or solution["may_wait_for_host"]:
+            limits = "limits" if solution["waits_for_host"] else "comes close to limiting"
             self._notes.append(
-                "Python limits this step's speed, and is taken to launch an op in "
+                f"Python {limits} this step's speed, and is taken to launch an op in "
                 f"{self._gpu.host_microseconds_per_op:.0f} microseconds: `memplan calibrate` measures it."
             )
         self._notes += [each.assumption for each in FALLBACKS if each.assumption and each.rows_in(best.finalist.plan)]

@@ -49,7 +49,7 @@ def _outside_allocator(half: torch.dtype) -> int:
     return total - free - torch.cuda.memory_reserved()
 
 
-def _microseconds_per_op() -> float:
+def microseconds_per_op(seconds: float) -> float:
     """For a forward pass whose kernels are too short to matter."""
     x, weight, bias = (torch.ones(shape, device="cuda", requires_grad=True) for shape in ((64, 64), (64, 64), 64))
     layers, ops_in_layer = 16, 4
@@ -59,7 +59,7 @@ def _microseconds_per_op() -> float:
         for _ in range(layers):
             hidden = hidden + F.gelu(F.linear(F.layer_norm(hidden, (64,)), weight, bias))
 
-    rounds, end = [], time.perf_counter() + _LAUNCHING_SECONDS
+    rounds, end = [], time.perf_counter() + seconds
     while time.perf_counter() < end:
         rounds.append(_seconds(forward, 1))
     return statistics.fmean(rounds) / (layers * ops_in_layer) * 1e6
@@ -103,7 +103,7 @@ def _measure() -> GpuProfile:
         context=_outside_allocator(half),
         context_margin=_CONTEXT_MARGIN,
         measured=True,
-        host_microseconds_per_op=_microseconds_per_op(),
+        host_microseconds_per_op=microseconds_per_op(_LAUNCHING_SECONDS),
         **_rates(half),
     )
 
