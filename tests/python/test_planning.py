@@ -353,10 +353,13 @@ def test_a_plan_is_traced_as_it_ran_on_its_gpu(memplan_cli, job):
 
 
 @pytest.mark.libraries
-def test_a_step_that_the_gpu_limits_is_predicted_as_it_was_timed_on_an_h200(memplan_cli):
-    recorded = recorded_run("roberta_fp32")
+@pytest.mark.parametrize("job", ["roberta_fp32", "llava_small"], ids=["GPU limits", "Python limits"])
+def test_a_step_is_predicted_as_it_was_timed_on_an_h200(memplan_cli, job):
+    recorded = recorded_run(job)
+    if microseconds := recorded.get("host_microseconds_per_op"):
+        Cache().store([], [dataclasses.replace(find_gpu("h200"), host_microseconds_per_op=microseconds)])
     options = ("--gpu", recorded["plan"]["gpu"], "--budget", recorded["plan"]["budget"], "--steps", 2)
-    memplan_cli("plan", *options, "-o", "plan.json", TIMED_JOB, "roberta_fp32")
+    memplan_cli("plan", *options, "-o", "plan.json", TIMED_JOB, job)
     predicted = Plan.load("plan.json").to_dict()["predicted"]
     assert predicted["seconds_per_step"] == pytest.approx(recorded["seconds_per_step"], rel=0.06)
 
