@@ -115,7 +115,8 @@ class Search:
             predicted = _core.predict(
                 traces[index].trace, scenario_for(self._request.settings.gpu, layout.allocator, limit)
             )
-            if predicted["verdict"] != "fits":
+            # Expandable segments can pass their cap by one page without failing.
+            if predicted["verdict"] != "fits" or predicted["peaks"]["reserved"] > limit:
                 self._distrust(layout, max(1, predicted["whole_run"]["reserved"] / modelled[index]) * 1.02)
                 return None
             peaks[index] = predicted["peaks"]["reserved"]
