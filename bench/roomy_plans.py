@@ -52,6 +52,7 @@ def cost_of(path: Path) -> str:
     job = WORKLOADS[path.stem]()
 
     def last_of(steps: int, is_planned: bool) -> float:
+        """Both sides adopt the model, so that what that does to the host's caches counts for neither."""
         executor = Executor(loaded)
         executor.adopt(job.model, loaded.models[0].name)
         if not is_planned:

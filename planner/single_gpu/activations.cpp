@@ -73,7 +73,7 @@ void add_run(const Context& context, SectionOption& option) {
   const RunWork& work =
       option.runs.emplace_back(effect.offloaded_bytes, effect.host, reruns_of(context, effect));
   for (const Rerun& rerun : work.reruns)
-    cost.load.on(Period::kBackward, Lane::kPython) += rerun.kernels.after({}).host;
+    cost.load.on(Period::kBackward, Lane::kPython) += rerun.kernels.host_seconds();
   cost.load.on(Period::kForward, Lane::kPython) += effect.host.forward;
   cost.load.on(Period::kBackward, Lane::kPython) += effect.host.backward;
   cost.load.on(Period::kForward, Lane::kCompute) += effect.stall.forward;
